@@ -1,8 +1,8 @@
 """Let a head draft several levels over a training batch, and lay the results out for the loss.
 
 A batch is one long sequence of conversations, and a column is one token's position in it. Every
-loss and measurement uses the layout [levels, n]. Entry [k, t] is level k of the draft that began at
-column t - k, so that draft has now reached column t.
+loss and measurement uses the layout [levels, columns]. Entry [k, t] is level k of the draft that
+began at column t - k, so that draft has now reached column t.
 
     column    0   1   2   3   4
     level 0   a   b   c   d   e        Each letter is one draft, so a draft is a diagonal.
@@ -10,7 +10,7 @@ column t - k, so that draft has now reached column t.
     level 2   .   .   a   b   c        share the target's distribution there.
 
 An entry's weight is its share of the loss. Columns in which every weight is 0, such as a prompt's,
-are dropped, and n is the number of columns that remain.
+are dropped. In a shape, `columns` counts the columns that remain, and `length` counts all of them.
 
 A draft normally begins at every column. Some heads draft only from anchors, which are a few columns
 chosen at random.
@@ -33,38 +33,42 @@ from eagle.train.teacher import Teacher
 
 @dataclass(frozen=True)
 class Drafts:
-    """A head's drafts at the n columns of a batch that count towards the loss."""
+    """A head's drafts at those columns of a batch that count towards the loss."""
 
     readouts: Tensor
-    """The head's output, which an output layer turns into logits: [levels, n, width]."""
+    """The head's output, which an output layer turns into logits: [levels, columns, width]."""
     weights: Tensor
-    """Each entry's share of the step's loss, which is 0 where no draft counts: [levels, n]."""
+    """Each entry's share of the step's loss, or 0 where no draft counts: [levels, columns]."""
     columns: Tensor
-    """The index of each of the n columns in the batch, in ascending order: [n]."""
+    """The batch's index of each column that was not dropped, in ascending order: [columns]."""
     batch_length: int
     """The number of the batch's columns, including those that were dropped."""
     active: Tensor | None = None
-    """A mask of the entries that have a weight, on the CPU: [levels, n].
+    """A mask of the entries that have a weight, on the CPU: [levels, columns].
 
     It is set only if drafts begin at a few anchors. Most entries then have no weight, and the loss
     computes no logits for them.
     """
 
     def accepted_length_from(self, chances: Tensor) -> Tensor:
-        """Return the expected number of accepted tokens from each entry to the end of its draft.
+        """Return how many tokens each entry and the later levels of its draft are expected to add.
 
-        `chances` [levels, n] is the probability that an entry is accepted, given that the earlier
-        levels of its draft were. An entry whose weight is 0 is skipped: it adds nothing to the
-        count, and the draft goes on after it.
+        `chances` [levels, columns] is the probability that an entry is accepted, given that the
+        earlier levels of its draft were. The result is not conditional on reaching the entry:
+
+            level k gets  sum over m >= k of  product over j <= m of  chances[j]
+
+        An entry whose weight is 0 is skipped: it adds nothing, and the draft goes on after it.
         """
         has_weight = self.weights > 0
-        chance_so_far = self._scan_drafts(_product_so_far, chances.where(has_weight, 1), 1)
-        return self._scan_drafts(_sum_to_the_end, chance_so_far * has_weight, 0)
+        chances = chances.where(has_weight, 1)
+        chance_so_far = self._scan_drafts(_product_so_far, chances, neutral_value=1)
+        return self._scan_drafts(_sum_to_the_end, chance_so_far * has_weight, neutral_value=0)
 
     def _scan_drafts(
         self, scan: Callable[[Tensor], Tensor], values: Tensor, neutral_value: float
     ) -> Tensor:
-        """Apply a cumulative `scan` along each draft's diagonal of `values` [levels, n].
+        """Apply a cumulative `scan` along each draft's diagonal of `values` [levels, columns].
 
         The scan sees `neutral_value` wherever a draft crosses a dropped column.
         """
@@ -108,14 +112,14 @@ class Unroller:
         packing = replace(self.packing, lengths=batch.lengths)
 
         # The loss weights are computed on the CPU, so that choosing `columns` need not wait for a
-        # GPU.
+        # GPU. At least one column is always kept, so that every parameter gets a gradient.
         draft_weights = _draft_weights(batch, levels)
         weights = _entry_weights(batch, draft_weights, packing.positions, levels)
-        columns = _at_least_one(weights.any(0)).nonzero()[:, 0]
+        columns = _with_at_least_one_true(weights.any(0)).nonzero()[:, 0]
         weights = weights[:, columns]
         columns = columns.to(device, non_blocking=True)
 
-        starts = _at_least_one(draft_weights > 0)
+        starts = _with_at_least_one_true(draft_weights > 0)
         embeddings = self.embeddings[batch.next_tokens].to(dtype)
         features = batch.features.to(dtype)
         with without_cudnn():
@@ -129,13 +133,15 @@ class Unroller:
             weights=weights.to(device, non_blocking=True),
             columns=columns,
             batch_length=len(batch.loss_weights),
+            # With anchors, few entries have a weight. This mask lets the loss skip the others.
             active=None if batch.anchor_weights is None else weights > 0,
         )
 
     def output_matrices(self, head: Head, batch: TrainingBatch) -> Tensor:
         """Return the matrices that turn the head's outputs into logits over the batch's vocabulary.
 
-        The result is [1, vocab, width], or [levels, vocab, width] if each level has its own.
+        The batch's vocabulary is the subset of the draft vocabulary that this step's loss covers.
+        The result is [1, vocab, width], or [levels, vocab, width] if each level has its own matrix.
         """
         rows = batch.vocabulary_rows
         layer_weights = [layer.weight[rows] for layer in head.output_layers()]
@@ -155,14 +161,16 @@ class Unroller:
         return torch.cat([matrices, bias_matrices], 2)
 
     def teacher_for(self, batch: TrainingBatch) -> Teacher:
-        """Return the target's output layer, restricted to the batch's vocabulary."""
+        """Return the target's output layer, restricted to the tokens that the loss covers."""
         return self.teacher.restricted_to(batch.vocabulary_rows)
 
     def labels_of(self, drafts: Drafts, batch: TrainingBatch) -> Tensor:
-        """Return the token that each column should predict, as an index into the logits: [n].
+        """Return the token that each column should predict, as an index into the logits: [columns].
 
-        A token that the batch's vocabulary lacks becomes `NO_LABEL`.
+        To save time, a batch's logits may cover only a subset of the draft vocabulary, which
+        `batch.vocabulary_rows` selects. A token outside that subset becomes `NO_LABEL`.
         """
+        # This is the target's id for each logit. The ids ascend, as `searchsorted` requires.
         target_ids = self.draft_vocabulary[batch.vocabulary_rows]
         tokens = batch.labels[0, drafts.columns]
         indices = torch.searchsorted(target_ids, tokens).clamp(max=len(target_ids) - 1)
@@ -193,7 +201,7 @@ def _entry_weights(
     return batch.loss_weights * has_draft * draft_of_entry
 
 
-def _at_least_one(mask: Tensor) -> Tensor:
+def _with_at_least_one_true(mask: Tensor) -> Tensor:
     """Return `mask` [length], with its first column set if no column is.
 
     Even a batch whose weights are all 0 must give every parameter a gradient, because the other

@@ -75,6 +75,7 @@ def dry_run(
                 _empty(len(sample.tokens), setup.feature_width, dtype=feature_dtype)
                 for sample in pass_samples
             ]
+            # `scale` multiplies the loss weights, so its value has no effect on the memory.
             batch = batcher.batch(pass_samples, features, scale=1, vocabulary=vocabulary)
             if uses_deepspeed:
                 loss, _ = objective(batch)
@@ -84,7 +85,7 @@ def dry_run(
                 num_passes = min(2, settings.gradient_accumulation_steps)
                 optimizer.step([batch] * num_passes, learning_rate=0)
 
-        take_step([blank_sample(2)])  # This tiny step only creates the optimizer's state.
+        take_step([blank_sample(length=2)])  # This tiny step only creates the optimizer's state.
         bytes_between_steps = allocations.current_bytes
         allocations.peak_bytes = bytes_between_steps
         take_step(samples)
@@ -105,7 +106,8 @@ def _objective_without_contents(setup: Setup) -> Objective:
     stored_dtype = setup.target.stored_dtype
 
     head = setup.kind.empty(setup.config)
-    statistics = FeatureStatistics(_empty(2, setup.feature_width), _empty())
+    # Only the shapes matter here, so the features of two tokens are enough.
+    statistics = FeatureStatistics(features=_empty(2, setup.feature_width), embedding_rms=_empty())
     if setup.settings.input_scaling:
         scale_weights(head, statistics)
 

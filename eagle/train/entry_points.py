@@ -51,7 +51,8 @@ def train_with(models: "Models | None", keywords: dict[str, Any]) -> Path:
     recipe = _as_path(keywords.pop("recipe", None))
     defaults = training_defaults(recipe, _as_path(keywords.get("deepspeed_config")))
 
-    options = make_options(TrainOptions, flat_values(defaults) | keywords, "train()", "train")
+    values = flat_values(defaults) | keywords
+    options = make_options(TrainOptions, values, source="train()", command="train")
     options = replace(options, length_is_given="max_length" in keywords)
     if models is not None:
         options = replace(options, target=models.options)
@@ -63,7 +64,7 @@ def distill_with(models: "Models | None", keywords: dict[str, Any]) -> Path:
     from eagle.train.distilling.run import run_distillation
 
     values = flat_values(DISTILL_SAMPLING) | keywords
-    options = make_options(DistillOptions, values, "distill()", "distill")
+    options = make_options(DistillOptions, values, source="distill()", command="distill")
     options = replace(options, limit_is_given="max_new_tokens" in keywords)
     if models is not None:
         options = replace(options, target=models.options)

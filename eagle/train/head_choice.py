@@ -77,27 +77,27 @@ def choose_head(options: TrainOptions, models: Models) -> HeadChoice:
     return HeadChoice(kind, fields, config, taps, settings, start_head)
 
 
-def _open_start_head(shape: HeadOptions, models: Models) -> StoredHead | None:
+def _open_start_head(options: HeadOptions, models: Models) -> StoredHead | None:
     """Open the trained head that the run starts from, or return None if there is none.
 
     --init-from names that head. Without --init-from, --head mtp starts from the MTP head in the
     target's checkpoint, if there is one.
     """
-    name = shape.init_from
-    if not name and HeadKind.named(shape.head).cls.ships_with_targets:
+    name = options.init_from
+    if not name and HeadKind.named(options.head).cls.ships_with_targets:
         name = own_head(models.target)
     if not name:
         return None
 
-    head = open_head(models, name, shape.taps, shape.head)
-    # `HeadOptions.head` is the default of --head, so that value does not count as a request.
-    asks_for_another_kind = shape.head not in (HeadOptions.head, head.kind.name)
+    head = open_head(models, name, options.taps, options.head)
+    default_kind = HeadOptions.head  # Leaving --head at its default does not count as a request.
+    asks_for_another_kind = options.head not in (default_kind, head.kind.name)
     if asks_for_another_kind and not head.kind.is_plugin:
         message = "--head %s has no effect, because %s is a head of the kind %s"
-        _log.warning(message, shape.head, name, head.kind.name)
+        _log.warning(message, options.head, name, head.kind.name)
 
     for option in _SHAPE_OPTIONS:
-        requested = getattr(shape, option)
+        requested = getattr(options, option)
         stored = getattr(head.config, option, None)
         require(
             not requested or requested == stored,
@@ -154,9 +154,12 @@ def _check_settings(
         "--feature-weight, --token-weight and --tv-weight are all 0, so nothing is learnt",
     )
 
+    # A head's output can predict the target's feature only if it has the same width. That always
+    # holds for a head without output layers, because it feeds the target's output layer.
     has_targets_width = all(
         layer.in_features == head.config.target_hidden_size for layer in head.output_layers()
     )
+    # A kind of head sets `feature_weight` to None if its output is not meant as such a prediction.
     predicts_feature = head.feature_weight is not None and has_targets_width
     require(
         predicts_feature or not settings.feature_weight,
@@ -167,6 +170,7 @@ def _check_settings(
         f"--head {kind_name} uses the target's output layer, so it has no --train-lm-head",
     )
 
+    # A head that trains a confidence has the parameter `confidence_weight` in `begin_training`.
     options_of_head = registry.accepted_options(head.begin_training, vars(settings))
     require(
         "confidence_weight" in options_of_head or not requested.confidence_weight,

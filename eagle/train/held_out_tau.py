@@ -32,17 +32,17 @@ def measure_acceptance(setup: Setup, folder: Path) -> Acceptance:
     """Evaluate the head in `folder` on the text that --eval-text chooses."""
     samples = setup.held_out.spaced(setup.settings.eval_prompts or _DEFAULT_EVAL_PROMPTS)
     if setup.settings.eval_text == "decoded":
-        totals_by_text = _on_decoded_text(setup, folder, samples)
+        totals_by_text = _totals_on_decoded_text(setup, folder, samples)
     else:
-        totals_by_text = _on_stored_text(setup, folder, samples)
+        totals_by_text = _totals_on_stored_text(setup, folder, samples)
 
     pooled = pool(totals_by_text)
     rounds = [int(totals.rounds or 0) for totals in totals_by_text]
     return Acceptance(pooled.tau, pooled.n_alpha, rounds)
 
 
-def _on_decoded_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[Totals]:
-    """Let the real engine decode a new answer to the first prompt of each sample."""
+def _totals_on_decoded_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[Totals]:
+    """Decode a new answer to each sample's first prompt, and return each answer's round counts."""
     draft = DraftOptions(
         ea_model_path=str(folder), head=setup.kind.name, tree="chain", levels=setup.eval_levels
     )
@@ -56,10 +56,11 @@ def _on_decoded_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[
         for answers in engine.stream(requests):
             num_finished = sum(1 for answer in answers if answer.stop_reason)
             bar.update(num_finished - bar.n)
-    return [Totals.of(answer, PAPER_CHAIN) for answer in answers]
+    # Acceptance is reported for as many levels as in the papers, even if this chain is shorter.
+    return [Totals.of(answer, levels=PAPER_CHAIN) for answer in answers]
 
 
-def _on_stored_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[Totals]:
+def _totals_on_stored_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[Totals]:
     """Compute the rounds that a chain of drafts would take on each sample's stored answers.
 
     Nothing is decoded. The head drafts from the target's features of the stored text.
@@ -67,14 +68,18 @@ def _on_stored_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[T
     head = setup.kind.empty(setup.config)
     weights = StoredHead(str(folder), setup.target.shape, kind=setup.kind.name).weights()
     load_frozen(head, weights.__getitem__, setup.models.placement, pack=False)
+    # The head looks up the embeddings of any tokens that it adds itself, such as a mask token.
     head.read_embeddings(setup.unroller.embeddings.__getitem__)
     head.eval()
 
     totals_by_text = []
     with progress_bar("measuring the held-out tau", len(samples), "sequence") as bar:
         for sample in samples:
-            batch = setup.batcher.batch([sample], setup.features.read_all([sample]), scale=1)
+            features = setup.features.read_all([sample])
+            # `scale` multiplies the loss weights. No loss is computed here, so it is left at 1.
+            batch = setup.batcher.batch([sample], features, scale=1)
             accepted = accepted_lengths(setup.unroller, head, batch, setup.eval_levels)
+            # The head's first input is the text's second token, so the first token is dropped.
             in_answer = sample.answered[1:].tolist()
             totals_by_text.append(replay_chain(accepted, in_answer, setup.eval_levels))
             bar.update()

@@ -1,6 +1,7 @@
 """Score drafts against their labels, which are the tokens that the text really continues with.
 
 The scores are used for the loss weights of `--level-weights d-pace`, and for held-out acceptance.
+A column is one token's position in the batch. `drafts.py` describes the layout [levels, columns].
 """
 
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from eagle.train.drafts import Drafts
 
 
 class LabelScores(NamedTuple):
-    """How well the head predicts each label. Both tensors are [levels, n], as in `drafts.py`."""
+    """How well the head predicts each label. Both tensors are [levels, columns]."""
 
     probability: Tensor
     """The probability that the head gives to the label."""
@@ -27,18 +28,20 @@ class LabelScores(NamedTuple):
 
 @torch.no_grad()
 def score_labels(drafts: Drafts, output_matrices: Tensor, labels: Tensor) -> LabelScores:
-    """Score `drafts` against `labels` [n], which are indices into the logits.
+    """Score `drafts` against `labels` [columns], which are indices into the logits.
 
     A column whose label is `NO_LABEL` scores 0.
     """
     probability, is_best = drafts.weights.new_zeros(2, *drafts.weights.shape)
 
     for chunk in column_chunks(drafts, vocab_size=output_matrices.shape[1]):
+        # `active` selects the chunk's columns that need logits. It may skip those with no weight.
         for level, active in active_entries(drafts, chunk):
             readouts = drafts.readouts[level, chunk][active]
             logits = F.linear(readouts, of_level(output_matrices, level)).float()
             active_labels = labels[chunk][active]
 
+            # This is an argmax. `may_read` lets it take a faster path through NumPy on a CPU.
             best_tokens = first_largest(logits, may_read=True)
             is_best[level, chunk][active] = (best_tokens == active_labels).float()
 

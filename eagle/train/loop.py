@@ -95,6 +95,7 @@ class _Run:
 
         checkpoint = read_checkpoint(setup, optimizer)
         if checkpoint:
+            # If the folder already holds a finished head, make sure that this run may replace it.
             check_extension(setup, checkpoint)
         self._identity = identity_of(setup, optimizer)
         self._progress = checkpoint.progress if checkpoint else Progress()
@@ -135,6 +136,7 @@ class _Run:
             # A resumed run may have no step left to take, but still lack its last evaluation.
             if self._progress.best_step is None or self._progress.owes_evaluation:
                 self._evaluate()
+            # If the best head's files are missing or damaged, this chooses a best head again.
             self._best_head.repair(self._trainer.head, self._trainer.step)
             self._best_head.deliver(self._setup.output_dir)
         self._wait_for_ranks()
@@ -143,6 +145,8 @@ class _Run:
         """Make the features ready to be read: connect to their source, or fill their cache."""
         setup = self._setup
         setup.online_features.start()
+        # Every rank connects to the feature server, if there is one. Only the main rank also
+        # compares the server's model and layers with the target's.
         report(check_server(setup, compares=self._is_main))
         self._wait_for_ranks()
 
@@ -155,7 +159,9 @@ class _Run:
         """Return the trainer of a new run, after checking its head."""
         trainer = Trainer(self._setup, self._optimizer)
         if self._is_main:
+            # The features must be right, and the head must agree in training and in decoding.
             report(check_numbers(self._setup, trainer.head))
+            # When fine-tuning, the starting head counts as the best until a later one beats it.
             self._best_head.offer_start_head()
         return trainer
 
@@ -169,13 +175,20 @@ class _Run:
         _log.info("resuming after step %d", trainer.step)
 
         if self._is_main:
+            # If the best head's files are missing or damaged, this chooses a best head again.
             self._best_head.repair(trainer.head, trainer.step)
+            # An earlier release may have marked other tokens of this data as answers (the loss
+            # masks). The best head's stored tau is then not comparable with new ones.
             if checkpoint.masks_changed:
                 self._best_head.measure_again()
         return trainer
 
     def _step(self, speed: SpeedReporter, stop_request: StopRequest) -> float:
-        """Take and log one step, evaluate and save if that is due, and return the step's loss."""
+        """Take and log one step, evaluate and save if that is due, and return the step's loss.
+
+        A server may supply the target's features. If it fails, the error is held back until all the
+        ranks have saved the run.
+        """
         trainer = self._trainer
         server_error = None
 
@@ -190,6 +203,7 @@ class _Run:
         steps_left = trainer.total_steps - trainer.step
         checkpoint_is_due = steps_left == 0 or trainer.step % self._setup.options.save_every == 0
         speed.add_step(metrics["tokens"], metrics["seconds"])
+        # The speed is reported at each checkpoint, and once after the first few steps.
         if checkpoint_is_due or speed.has_first_estimate:
             speed.report(steps_left)
 

@@ -4,7 +4,8 @@ Each value is a sum over tokens, weighted as the loss is. The metrics of a step 
 sum of those of its forward passes, on all ranks. The values stay on the device until `add_up` has
 formed that sum, so the host waits for the device only once in a step.
 
-The shape [] means a scalar, and [levels, n] means a value for each draft level of n tokens.
+The shape [] means a scalar, and [levels, tokens] means one value for each pair of a draft level and
+a token of the batch.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,7 +36,8 @@ class Metrics:
     ) -> "Metrics":
         """Sum a batch's values over its tokens.
 
-        `is_correct`, `weights` and each of `terms` are [levels, n]. `loss` is already a scalar.
+        `terms` holds the parts of the loss by name. The log shows them only at the first level.
+        Each term is [levels, tokens], as are `is_correct` and `weights`. `loss` is a scalar.
         """
         first_level_terms = torch.stack(list(terms.values()))[:, 0]
         term_sums = first_level_terms @ weights[0]

@@ -8,7 +8,7 @@ and f the target's. The loss is
             token_weight   * loss(q, p)           EAGLE's classification loss, by default
           + tv_weight      * TV(q, p)             the chance that a sampled draft is rejected
           + feature_weight * SmoothL1(f', f)      EAGLE's regression loss
-          + the further terms that the head or the loss defines
+          + any further terms that the head or a plug-in loss adds
         )
 
 The weights w select the answers' tokens, and make the sum over t a mean. EAGLE-1's paper has one
@@ -16,7 +16,7 @@ level, and L = L_reg + 0.1 L_cls. EAGLE-3's paper drops the regression loss. It 
 levels, each of which reads the head's own output from the level before. D-PACE (see `d_pace`)
 replaces level_decay^k by weights that depend on the drafts.
 
-Per-token values are tensors [levels, n], where n is the number of columns that count towards the
+Per-token values are tensors [levels, columns], which hold only the columns that count towards the
 loss. `drafts.py` describes that layout. A readout is the head's output vector, which an output
 layer turns into logits.
 """
@@ -69,11 +69,12 @@ class Objective(nn.Module):
         for layer in head.output_layers():
             layer.requires_grad_(settings.train_lm_head)
         head.begin_training(**registry.accepted_options(head.begin_training, vars(settings)))
+        # The head now looks up the embeddings of any tokens that it adds, such as a mask token.
         head.read_embeddings(unroller.embeddings.__getitem__)
 
         # Like a head, a loss that is a class may add loss terms through a `terms` method. It sets
         # `reads_acceptance` if those terms need each draft's probability of being accepted.
-        self._terms_of_loss = getattr(loss_function, "terms", _no_terms)
+        self._terms_of_plugin_loss = getattr(loss_function, "terms", _no_terms)
         loss_reads_acceptance = getattr(loss_function, "reads_acceptance", False)
         self._terms_read_acceptance = head.reads_acceptance or loss_reads_acceptance
 
@@ -83,6 +84,8 @@ class Objective(nn.Module):
             self._feature_std = last_state_std
         else:
             self._feature_std = torch.ones_like(last_state_std)
+
+        # This factor rescales a readout to the target's last hidden state, for the regression loss.
         self._readout_scale = head.readout_scale(statistics).to(device)
 
         decay = settings.level_decay if settings.level_weights == "decay" else 1.0
@@ -102,7 +105,7 @@ class Objective(nn.Module):
         drafts = self._unroll(batch)
         output_matrices = self.unroller.output_matrices(self.head, batch)
         weights = self._token_weights(drafts, output_matrices, batch)
-        target_features = batch.next_features[0, drafts.columns]
+        target_features = batch.next_features[0, drafts.columns]  # A batch is a single row.
         teacher = self.unroller.teacher_for(batch)
         targets = Targets(teacher, target_features.to(self._dtype), weights)
 
@@ -110,6 +113,8 @@ class Objective(nn.Module):
         loss, scores = self._chunked_loss(
             drafts, output_matrices, targets, scores_all_levels=self._terms_read_acceptance
         )
+        # Some heads append channels to their readout, from which a bias on the logits is computed.
+        # `states` is the readout without those channels.
         states = self._without_bias_inputs(drafts.readouts)
         if self.head.ranks_without_bias:
             # Such a head picks its candidates before it adds its logit bias, so its logits must
@@ -156,7 +161,7 @@ class Objective(nn.Module):
     def _token_weights(
         self, drafts: Drafts, output_matrices: Tensor, batch: TrainingBatch
     ) -> Tensor:
-        """Return w [levels, n], the weight of each drafted token's loss."""
+        """Return w [levels, columns], the weight of each drafted token's loss."""
         if self._settings.level_weights != "d-pace":
             return drafts.weights
         labels = self.unroller.labels_of(drafts, batch)
@@ -164,20 +169,23 @@ class Objective(nn.Module):
         return drafts.weights * d_pace(drafts, probabilities, self._settings.d_pace_alpha)
 
     def _without_bias_inputs(self, readouts: Tensor) -> Tensor:
-        """Return `readouts` without the last channels that feed the head's logit bias, if any."""
+        """Return `readouts` without the extra channels that some heads append.
+
+        Such a head multiplies those channels by `bias_weight()`, and adds the result to its logits.
+        """
         bias_matrix = self.head.bias_weight()
         if bias_matrix is None:
             return readouts
         return readouts[..., : -bias_matrix.shape[1]]
 
     def _feature_losses(self, states: Tensor, target_features: Tensor) -> Tensor:
-        """Return EAGLE's regression loss, SmoothL1(f', f), for each token: [levels, n].
+        """Return EAGLE's regression loss, SmoothL1(f', f), for each token: [levels, columns].
 
         The result is zero for a head that does not predict the target's feature.
         """
-        levels, n, width = states.shape
+        levels, columns, width = states.shape
         if self.head.feature_weight is None or width != target_features.shape[1]:
-            return target_features.new_zeros(levels, n)
+            return target_features.new_zeros(levels, columns)
         if not self._settings.feature_weight:
             # With a weight of 0, this loss is only logged, and the log shows only the first level.
             states = states[:1].detach()
@@ -190,11 +198,11 @@ class Objective(nn.Module):
     def _further_terms(
         self, drafts: Drafts, target_features: Tensor, scores: TokenScores, batch: TrainingBatch
     ) -> dict[str, Tensor]:
-        """Return the extra loss terms that the head and the loss define, by name, as [levels, n].
+        """Return the extra loss terms that the head or a plug-in loss adds, by name.
 
-        If a term is returned for only some of the levels, it is zero at the others.
+        Each term is [levels, columns]. It is zero at the levels for which it was not returned.
         """
-        tokens = batch.next_tokens[0, drafts.columns]
+        tokens = batch.next_tokens[0, drafts.columns]  # A batch is packed into a single row.
         acceptance = (1 - scores.total_variation).clamp(0, 1)
         values_by_name: dict[str, list[Tensor]] = {}
 
@@ -207,7 +215,7 @@ class Objective(nn.Module):
                 mask=drafts.weights[number] > 0,
                 acceptance=acceptance[number] if self._terms_read_acceptance else None,
             )
-            level_terms = self.head.terms(level) | self._terms_of_loss(level)
+            level_terms = self.head.terms(level) | self._terms_of_plugin_loss(level)
             for name, values in level_terms.items():
                 _check_term(name, values, tokens)
                 if name not in values_by_name:
@@ -218,12 +226,13 @@ class Objective(nn.Module):
 
 
 def d_pace(drafts: Drafts, probabilities: Tensor, alpha: float) -> Tensor:
-    """Return D-PACE's weights [levels, n]: the accepted length that depends on each drafted token.
+    """Return D-PACE's weight for each drafted token: [levels, columns].
 
-    `probabilities` [levels, n] holds the probability q that the head gives to the text's token.
-    Along one draft, level k gets the weight
+    A token's weight is the part of the expected accepted length that is lost if it is rejected.
+    `probabilities` [levels, columns] holds the probability that the head gives to the text's real
+    token. Along one draft, level k gets the weight
 
-        sum over m >= k of  product over j <= m of  (alpha + (1 - alpha) * q[j])
+        sum over m >= k of  product over j <= m of  (alpha + (1 - alpha) * probabilities[j])
 
     `alpha` moves each probability towards 1, so that the deep levels of a weak head still learn.
     """

@@ -70,8 +70,8 @@ class HeadOptions:
 
     def __post_init__(self) -> None:
         check_name("head", self.head)
-        check_range(self, "intermediate_size draft_vocab_size num_layers markov_rank", 1)
-        check_range(self, "block_size", 2, MAX_LEVELS)
+        check_range(self, "intermediate_size draft_vocab_size num_layers markov_rank", low=1)
+        check_range(self, "block_size", low=2, high=MAX_LEVELS)
         require(
             not (self.init_from and self.copy_layers), "give --init-from or --copy-layers, not both"
         )
@@ -97,7 +97,8 @@ class Hyperparameters:
     """The peak learning rate. Muon and AdamW use the same one."""
     loss: PartName = "cross_entropy"
     """The loss between the head's and the target's distributions: cross_entropy, total_variation,
-    lk, or a plug-in as my_module:my_loss."""
+    lk, or a plug-in as my_module:my_loss. lk shifts from KL divergence to total variation as the
+    drafts improve."""
     unroll: int = 3
     """The number of draft levels to train. From the second level on, the head reads its own
     guesses. A new medusa or mlp head gets this many levels. A block head (dflash, dflash2 or
@@ -155,7 +156,7 @@ class Hyperparameters:
     """Add Gaussian noise to the head's input features. In each channel, the noise's standard
     deviation is this value times the channel's standard deviation."""
     input_scaling: bool = True
-    """Scale the head's weights and its feature loss by the measured sizes of the features. The
+    """Scale the head's weights and its feature loss by the measured magnitudes of the features. The
     papers train without this."""
     train_lm_head: bool = False
     """Also train the head's own output layer, which starts as a copy of the target's."""
@@ -179,14 +180,16 @@ class Hyperparameters:
 
     def __post_init__(self) -> None:
         check_name("loss", self.loss)
-        check_range(self, "epochs max_steps batch_size gradient_accumulation_steps anchors", 1)
-        check_range(self, "max_length eval_tokens batch_tokens", 2)
-        check_range(self, "unroll", 1, MAX_LEVELS)
-        check_range(self, "held_out", 0, 0.5)
-        check_range(self, "level_decay d_pace_alpha", 0, 1)
-        check_range(self, "confidence_weight", 0)
-        check_range(self, "weight_decay max_grad_norm warmup_steps eval_prompts loss_vocab_size", 0)
-        check_range(self, "token_weight tv_weight feature_weight prompt_weight feature_noise", 0)
+        check_range(self, "epochs max_steps batch_size gradient_accumulation_steps anchors", low=1)
+        check_range(self, "max_length eval_tokens batch_tokens", low=2)
+        check_range(self, "unroll", low=1, high=MAX_LEVELS)
+        check_range(self, "held_out", low=0, high=0.5)
+        check_range(self, "level_decay d_pace_alpha", low=0, high=1)
+        check_range(self, "confidence_weight", low=0)
+        check_range(self, "weight_decay max_grad_norm warmup_steps eval_prompts", low=0)
+        check_range(self, "loss_vocab_size", low=0)
+        check_range(self, "token_weight tv_weight feature_weight prompt_weight", low=0)
+        check_range(self, "feature_noise", low=0)
         require(0 < self.lr <= 1, f"--lr must be above 0 and at most 1, not {self.lr}")
         require(all(0 <= beta < 1 for beta in self.betas), "--betas must be at least 0 and under 1")
 
@@ -237,8 +240,8 @@ class ServerOptions:
     second up to a minute, and is longer if the server asks for that."""
 
     def __post_init__(self) -> None:
-        check_range(self, "server_retries", 0)
-        check_range(self, "server_timeout", 0.001, 10**6)
+        check_range(self, "server_retries", low=0)
+        check_range(self, "server_timeout", low=0.001, high=10**6)
 
 
 @dataclass(frozen=True)
@@ -289,7 +292,7 @@ class TrainOptions:
     client: ServerOptions = field(default_factory=ServerOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "save_every tensor_parallel num_gpus_total", 1)
+        check_range(self, "save_every tensor_parallel num_gpus_total", low=1)
 
     def check(self) -> None:
         """Refuse options that contradict each other.
@@ -298,6 +301,7 @@ class TrainOptions:
         have been applied to it.
         """
         is_served = self.source.features == "server"
+        # --plan only estimates the size of a run, so it needs no server's address.
         require(
             is_served == bool(self.client.server) or self.plan,
             "--features server and --server go together; give both or neither",
@@ -306,8 +310,9 @@ class TrainOptions:
             self.tensor_parallel == 1 or not (is_served or self.target.device_map),
             "--tensor-parallel rules out --features server and --device-map",
         )
+        each_rank_runs_whole_target = self.runs_target
         require(
-            self.runs_target or self.training.eval_text != "decoded",
+            each_rank_runs_whole_target or self.training.eval_text != "decoded",
             "--eval-text decoded needs the whole target on one rank; use --eval-text stored",
         )
 
@@ -367,9 +372,9 @@ class DistillOptions:
     """Whether the user gave --max-new-tokens, as a flag or a Python keyword."""
 
     def __post_init__(self) -> None:
-        check_range(self, "count batch_size max_prompt_tokens num_gpus_total", 1)
-        template_variables(self.chat_template_kwargs)
-        check_range(self.sampling, "max_new_tokens", 1)
+        check_range(self, "count batch_size max_prompt_tokens num_gpus_total", low=1)
+        template_variables(self.chat_template_kwargs)  # Parsing refuses malformed JSON early.
+        check_range(self.sampling, "max_new_tokens", low=1)
         require(self.feature_dir or not self.taps, "--taps needs --feature-dir")
         if self.client.server:
             require(self.prompts, "--server needs --prompts")

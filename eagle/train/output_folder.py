@@ -33,7 +33,8 @@ def check_output_folder(folder: Path) -> None:
 def check_extension(setup: Setup, checkpoint: Checkpoint) -> None:
     """Refuse to resume a run if it should not replace the finished head in the output folder.
 
-    The run may replace that head only if it wrote the head and still has work to do.
+    The run may replace that head only if it wrote the head and still has work to do. That work may
+    be further steps, a missed evaluation, or copying a better head into the folder.
     """
     folder = setup.output_dir
     if not (folder / "config.json").exists():
@@ -45,9 +46,10 @@ def check_extension(setup: Setup, checkpoint: Checkpoint) -> None:
     settings = setup.settings
     order = Order(setup.training, settings, checkpoint.passes_per_step)
     has_steps_left = checkpoint.step < order.total_steps(settings.epochs, settings.max_steps)
-    holds_the_best_head = provenance.get("step") == checkpoint.progress.best_step
+    missed_an_evaluation = checkpoint.progress.owes_evaluation
+    has_better_head_to_copy = provenance.get("step") != checkpoint.progress.best_step
     require(
-        has_steps_left or checkpoint.progress.owes_evaluation or not holds_the_best_head,
+        has_steps_left or missed_an_evaluation or has_better_head_to_copy,
         f"{folder} already holds the finished head of this run; raise --epochs or --max-steps to "
         "extend the run, or choose another --output-dir",
     )

@@ -25,7 +25,8 @@ from eagle.utils.progress import stage
 
 # A group of quantized weights shares one scale. These sizes include the bytes of those scales.
 _BYTES_PER_QUANTIZED_WEIGHT = {"int8": 1.125, "int4": 0.625}
-_STEPS_SEARCHED = 64  # The largest forward pass is looked for in this many of the first steps.
+# The search for the run's largest forward pass covers only this many steps from its start.
+_STEPS_SEARCHED = 64
 
 
 def plan(setup: Setup) -> Iterator[Finding]:
@@ -116,16 +117,16 @@ def _target_bytes(
     target = cast(StoredTarget, setup.target)
     shape = target.shape
 
-    # The back end may repack the weights for its compiled kernels. Packed weights keep the
+    # A back end that has compiled kernels repacks the weights for them. Packed weights keep the
     # checkpoint's type. An output layer that is tied to the embeddings is then stored separately.
-    is_packed = (
-        default_backend(hardware.device).wants_to_fuse(dtype) and options.tensor_parallel == 1
-    )
+    has_compiled_kernels = default_backend(hardware.device).wants_to_fuse(dtype)
+    is_packed = has_compiled_kernels and options.tensor_parallel == 1
     weight_dtype = target.stored_dtype if is_packed else dtype
     weight_bytes = _BYTES_PER_QUANTIZED_WEIGHT.get(options.target.quantize, weight_dtype.itemsize)
     parameters = empty_model(target.files).named_parameters(remove_duplicate=not is_packed)
     num_weights = sum(parameter.numel() for _, parameter in parameters)
 
+    # The KV cache holds at most one sample at a time, so the longest sample decides its size.
     max_length = max(len(sample.tokens) for sample in samples)
     cache_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * max_length * dtype.itemsize
 

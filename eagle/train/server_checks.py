@@ -132,7 +132,7 @@ def _nearest_layers(
         layer_states = model(probe.tokens[None], output_hidden_states=True).hidden_states
 
     errors_by_tap = [
-        torch.cat([relative_errors(tap, states[0], 1) for states in layer_states])
+        torch.cat([relative_errors(tap, states[0], num_states=1) for states in layer_states])
         for tap in served_taps
     ]
     errors = torch.stack(errors_by_tap)  # [taps, layers]

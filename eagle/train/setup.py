@@ -33,7 +33,7 @@ from eagle.train.input_scaling import without_scaling
 from eagle.train.options import TrainOptions
 from eagle.utils.progress import stage
 
-# The sizes of the features are measured on this many conversations, and this many tokens of each.
+# The features' magnitudes are measured on this many conversations, and this many tokens of each.
 _STATISTICS_SAMPLES = 32
 _STATISTICS_TOKENS = 256
 
@@ -42,18 +42,20 @@ def open_models(options: TrainOptions) -> Models:
     """Open the target, and download only those of its weights that this process needs."""
     target = options.target
     if options.plan:
-        # A plan needs no weights, and a plan for a GPU can be made on a machine that has none.
+        # --plan only estimates the size of a run. It needs neither the weights nor the GPU.
         on_the_cpu = TargetOptions(target.base_model_path, target.chat_template, device="cpu")
         return Models(on_the_cpu, only=no_tensor)
     if options.runs_target:
         return Models(target)
 
-    # The target's layers run on a server or are sharded over ranks. Passing `only`, a filter on
-    # tensor names, opens an `OuterTarget`, which does not load the layers. Their files must still
-    # be downloaded if they will be sharded, or if they may hold the target's MTP head.
+    # The target's layers run on a server or are sharded over ranks, so they are not loaded here.
+    # The argument `only` has two effects. Giving it at all keeps the layers from being loaded. Its
+    # value, a filter on tensor names, decides which files are downloaded.
     head_is_in_target = HeadKind.named(options.shape.head).cls.ships_with_targets
+    # The layers' files are still needed to shard them, or to read the target's own MTP head.
     if options.tensor_parallel > 1 or head_is_in_target:
         return Models(target, only=lambda tensor_name: True)
+    # `is_outer` accepts the tensors outside the layers, such as the embeddings and the final norm.
     return Models(target, only=is_outer)
 
 
@@ -70,6 +72,7 @@ class Setup:
         models: Models | None = None,
         audits: float = AUDITED_IN_TRAINING,
     ) -> None:
+        """Prepare the run. The loss masks of `audits` conversations are checked (inf means all)."""
         options.check()
         self.options = options
         self.output_dir = options.output_dir if options.output_dir else Path()
@@ -89,6 +92,8 @@ class Setup:
         self.taps = choice.taps
         self.settings = choice.settings
         self.start_head = choice.start_head
+        # Some models must be loaded and tested (probed) to learn whether they can verify drafts.
+        # The others are known to be able to, so their weights are not loaded for this check.
         require(
             not self.target.is_probed or models.decoder.supports != "plain",
             f"{self.target.name} cannot verify drafts, so a head for it would never be used",
@@ -153,14 +158,17 @@ class Setup:
     ) -> tuple[Head, FeatureStatistics]:
         """Return the head that training starts from, on the CPU, and its inputs' statistics.
 
-        The statistics are measured on `scale_samples` conversations.
+        The statistics give the scale of the features and of the embeddings. `scale_samples` is the
+        number of conversations on which they are measured.
         """
         statistics = self._measure_features(scale_samples)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(derive_seed(self.settings.seed, "weights"))
-            head = self.kind.cls(self.config)
+            head_class = self.kind.cls
+            head = head_class(self.config)
             if self.kind.is_plugin:
-                check_network(head.eval(), len(self.taps))
+                num_target_layers_read = len(self.taps)
+                check_network(head.eval(), num_target_layers_read)
             if self.start_head:
                 head.start_from(self.start_head.weights(), statistics)
             else:
@@ -170,10 +178,12 @@ class Setup:
 
     def save(self, folder: Path, head: Head, dtype: str, **provenance: object) -> None:
         """Write `head` as a folder that decoding can load. Its config records `provenance`."""
+        # Some weights are trained as a matrix times a fixed scale. The file gets their product.
+        plain_head = without_scaling(self.kind, head)
         save_head(
             folder,
             self.kind,
-            without_scaling(self.kind, head),
+            plain_head,
             self.fields,
             provenance={
                 "target_fingerprint": self.target.fingerprint,
@@ -186,7 +196,7 @@ class Setup:
         )
 
     def _measure_features(self, num_samples: int) -> FeatureStatistics:
-        """Measure the sizes of the answers' features and of the embeddings."""
+        """Measure the magnitudes of the answers' features and of the embeddings."""
         samples = self.training.spaced(num_samples)
         answer_features = []
         with stage("measuring the features"):
@@ -219,9 +229,12 @@ class Setup:
         if source.features == "cached":
             folder = source.feature_dir if source.feature_dir else self.work_dir / "features"
             return CachedFeatures(self.online_features, folder, self.corpus, source.feature_dtype)
-        if source.features == "online" or self.options.plan:  # A plan contacts no server.
+        # --plan only estimates the size of a run, so it contacts no server.
+        if source.features == "online" or self.options.plan:
             return self.online_features
 
+        # For a server, `open_models` opens an `OuterTarget`, which does not load its layers. Any
+        # other kind of target was loaded by the caller.
         if not isinstance(self.target, OuterTarget):
             raise EagleError(
                 "--features server does not work with a target that is already loaded; "

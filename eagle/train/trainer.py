@@ -49,20 +49,23 @@ class Trainer:
             passes_per_step = settings.gradient_accumulation_steps * optimizer.ranks
         self.passes_per_step = passes_per_step
         self._passes_per_rank = math.ceil(passes_per_step / optimizer.ranks)
-        self._order = Order(setup.training, settings, passes_per_step)
+        training_samples = setup.training
+        self._order = Order(training_samples, settings, passes_per_step)
 
         self.step = 0  # This counts the steps that have been taken.
         self.total_steps = self._order.total_steps(settings.epochs, settings.max_steps)
         self._schedule = optimizer.schedule(settings, self.total_steps)
 
-        self.head, statistics = setup.first_head()
+        self.head, feature_statistics = setup.first_head()
         if settings.input_scaling:
-            scale_weights(self.head, statistics)
-        self.objective = Objective(self.head.to(device), setup.unroller, statistics, settings)
+            scale_weights(self.head, feature_statistics)
+        self.objective = Objective(
+            self.head.to(device), setup.unroller, feature_statistics, settings
+        )
 
         noise = None
         if settings.feature_noise:
-            noise = (settings.feature_noise * statistics.std).to(device)
+            noise = (settings.feature_noise * feature_statistics.std).to(device)
         self._batcher = replace(setup.batcher, prompt_weight=settings.prompt_weight, noise=noise)
 
         rank_settings = replace(settings, gradient_accumulation_steps=self._passes_per_rank)
@@ -89,7 +92,7 @@ class Trainer:
         return {"lr": learning_rate, "tokens": tokens, **metrics.as_log()}
 
     def wait_for_next_features(self) -> None:
-        """Wait until the next step's features have arrived from the server, if there is one.
+        """If a server supplies the features, wait until those of the next step have arrived.
 
         A failure of the server then shows up between two steps, where the run can still be saved.
         """

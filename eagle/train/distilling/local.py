@@ -75,8 +75,8 @@ class LocalAnswerer:
             self._shards = Shards(folder, models.identity, options.taps, options.feature_dtype)
 
         # These jobs have started and have not been yielded yet. The oldest comes first.
-        self._open_jobs = deque[Job]()
-        # These are the open jobs that have finished. Each maps to the features captured for it.
+        self._queued_jobs = deque[Job]()
+        # These are the queued jobs that have finished. Each maps to the features captured for it.
         self._finished_jobs: dict[Job, list[tuple[Sample, Tensor]]] = {}
 
     def answer(self, jobs: Iterator[Job], on_wait: Callable[[int], None]) -> Iterator[Job]:
@@ -91,13 +91,15 @@ class LocalAnswerer:
         for _ in run_conversations(engine, conversations, batch_size):
             on_wait(len(self._finished_jobs))
             while self._oldest_group_is_finished():
-                yield from self._close_oldest_group()
-        while self._open_jobs:
-            yield from self._close_oldest_group()
+                yield from self._take_oldest_group()
+        while self._queued_jobs:
+            yield from self._take_oldest_group()
 
     def _choose_sampling(self, earlier_settings: dict[str, Any]) -> SamplingOptions:
         """Return the sampling options, with a higher default limit for a target that thinks."""
         options = self._options
+        # If the output file was begun without the checkpoint's logits processors, such as its
+        # repetition penalty, this turns them off for the rest of the file too.
         sampling = self._models.as_begun(options.sampling, options.output)
         variables = template_variables(options.chat_template_kwargs)
         if options.limit_is_given or not self._chat.marks_with(variables).thought_closing:
@@ -107,23 +109,27 @@ class LocalAnswerer:
         return replace(sampling, max_new_tokens=limit)
 
     def _start(self, job: Job) -> Asker:
-        self._open_jobs.append(job)
+        self._queued_jobs.append(job)
         return self._converse(job)
 
     def _oldest_group_is_finished(self) -> bool:
-        if len(self._open_jobs) < SAMPLES_PER_SHARD:
+        if len(self._queued_jobs) < SAMPLES_PER_SHARD:
             return False
-        return all(job in self._finished_jobs for job in islice(self._open_jobs, SAMPLES_PER_SHARD))
+        oldest_group = islice(self._queued_jobs, SAMPLES_PER_SHARD)
+        return all(job in self._finished_jobs for job in oldest_group)
 
-    def _close_oldest_group(self) -> list[Job]:
-        """Write the features of the oldest open jobs as one shard, and return those jobs."""
-        group_size = min(SAMPLES_PER_SHARD, len(self._open_jobs))
-        group = [self._open_jobs.popleft() for _ in range(group_size)]
-        captured = []
+    def _take_oldest_group(self) -> list[Job]:
+        """Take the oldest group of jobs off the queue, write their features, and return the jobs.
+
+        The caller makes sure that those jobs have finished. Their features form one shard.
+        """
+        group_size = min(SAMPLES_PER_SHARD, len(self._queued_jobs))
+        group = [self._queued_jobs.popleft() for _ in range(group_size)]
+        samples_with_features = []
         for job in group:
-            captured += self._finished_jobs.pop(job)
-        if self._shards and captured:
-            self._shards.write(captured)
+            samples_with_features += self._finished_jobs.pop(job)
+        if self._shards and samples_with_features:
+            self._shards.write(samples_with_features)
         return group
 
     def _converse(self, job: Job) -> Asker:
@@ -132,7 +138,8 @@ class LocalAnswerer:
         If the job has no prompt, the target first writes one. A request for each turn's answer
         follows. With --feature-dir, the last requests capture the conversation's features.
         """
-        if job.prompt_digest is None:
+        has_prompt = job.prompt_digest is not None
+        if not has_prompt:
             yield from self._write_prompt(job)
 
         method = self._method
@@ -145,6 +152,8 @@ class LocalAnswerer:
             except EagleError as error:
                 job.refusal = str(error)
                 break
+            # The tools are needed to parse an answer's tool calls. Under a JSON schema, the answer
+            # is the JSON itself, and has no calls.
             if not method.sampling.json_schema:
                 request = replace(request, tools=tools_by_name(job.script.variables.get("tools")))
             answer = yield request
@@ -167,6 +176,8 @@ class LocalAnswerer:
         # model's thinking so that the JSON starts at once. They are stored as the start of the
         # answer.
         added_tokens = request.prompt[prompt_length:]
+        # Training can usually rebuild the prompt from the messages. It cannot always do so if the
+        # request has other inputs, such as audio whose language the target detects.
         decoded = Decoded(
             token_ids=added_tokens + answer.tokens,
             stop_reason=stop_reason,
@@ -185,6 +196,7 @@ class LocalAnswerer:
         )
         for attempt in range(_PROMPT_ATTEMPTS):
             seed = derive_seed(self._method.sampling.seed, job.id, "prompt", attempt)
+            # With `continues=False`, the text is read as a chat message, without a leading space.
             written = yield Request(opening_tokens, replace(sampling, seed=seed), continues=False)
             question = answer_text(self._chat, written).strip()
             if question:
@@ -200,15 +212,17 @@ class LocalAnswerer:
     def _capture_features(
         self, job: Job, shards: Shards, captured: list[tuple[Sample, Tensor]]
     ) -> Asker:
-        """Prefill each sequence that training will read, and add its features to `captured`."""
+        """Prefill the sequences that training will read, and add their features to `captured`."""
         context_length = self._models.stops.context_for(self._method.sampling)
         conversation = Conversation.model_validate(job.record(self.made_with))
-        sequences = masker_for(self._models.target, context_length).sequences(conversation)
+        # A masker turns a conversation into training sequences, and marks their answer tokens.
+        masker = masker_for(self._models.target, context_length)
+        sequences = masker.sequences(conversation)
 
         # The last sequence goes first, while the engine's cache still holds nearly all of it.
         for sequence in reversed(sequences):
             if len(sequence.tokens) >= context_length:
-                continue
+                continue  # The context has no room for the one token that a prefill emits.
             prefilled = yield Request(sequence.tokens, _PREFILL_ONLY, inputs=sequence.inputs)
             sample = sequence.as_sample(job.location)
             captured.append((sample, shards.in_stored_type(prefilled.features, sample)))

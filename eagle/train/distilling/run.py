@@ -100,8 +100,9 @@ def _add_missing_conversations(
     options: DistillOptions, answerer: Answerer, ranks: Ranks, omissions: Omissions
 ) -> int:
     """Answer the jobs that the output lacks. Return how many conversations it then holds."""
+    settings = answerer.made_with  # These decide the text, and every line of the file records them.
     # Rank 0 reads the file, and sends its conversations to the other ranks as lists of fields.
-    stored = ranks.agree(lambda: open_for_appending(options.output, answerer.made_with))
+    stored = ranks.agree(lambda: open_for_appending(options.output, settings))
     conversations = [WrittenConversation(*fields) for fields in stored]
     written_by_id = {conversation.id: conversation for conversation in conversations}
 
@@ -111,11 +112,12 @@ def _add_missing_conversations(
     with progress_bar("distilling", total, "conversation", done=len(written_by_id)) as bar:
 
         def show_waiting(num_finished: int) -> None:
+            """Show how many finished jobs are waiting for earlier ones, to be written in order."""
             bar.set_postfix_str(f"{num_finished} more finished", refresh=False)
-            bar.update(0)
+            bar.update(0)  # This redraws the bar.
 
         finished_jobs = answerer.answer(jobs_of_this_rank, on_wait=show_waiting)
-        results = ranks.merge(_result_of(job, answerer.made_with) for job in finished_jobs)
+        results = ranks.merge(_result_of(job, settings) for job in finished_jobs)
         num_added = _append_results(options.output, results, omissions, bar)
     return len(written_by_id) + num_added
 
@@ -132,6 +134,8 @@ def _pending_jobs(
         if written is None:
             yield job
             continue
+        # The prompt's hash must match. Version 1 of the file format computed that hash differently,
+        # so both ways are accepted.
         require(
             written.prompt_digest in (job.prompt_digest, job.format_1_digest),
             f"{options.output} answers different prompts from {job.location}; "

@@ -69,6 +69,11 @@ class ServedAnswerer:
             self.made_with["neutral_fields"] = sorted(neutral.keys() & self._fields.keys())
 
     def answer(self, jobs: Iterator[Job], on_wait: Callable[[int], None]) -> Iterator[Job]:
+        """Run `jobs` on threads, and yield them in their original order once they have finished.
+
+        While the oldest job is still running, `on_wait` is called often. It gets the number of
+        later jobs that have already finished.
+        """
         num_threads = self._options.batch_size
         max_open_jobs = _MAX_BATCHES_AHEAD * num_threads
         open_jobs = deque[AsyncResult[Job]]()
@@ -172,19 +177,19 @@ class ServedAnswerer:
         if not choice.token_ids:
             return None
         if reply.token_count not in (None, len(choice.token_ids)):
-            self._warn_about_ids("gave more or fewer token ids than it counted in its usage")
+            self._warn_about_token_ids("gave more or fewer token ids than it counted in its usage")
             return None
 
         # Training treats the last id as an EOS token, unless a limit or a stop string ended the
         # answer. So the ids are unsafe if the reply does not say whether a stop string ended it.
         may_end_in_stop_string = self._fields.get("stop") and choice.finish_reason == "stop"
         if may_end_in_stop_string and "stop_reason" not in choice.model_fields_set:
-            self._warn_about_ids("does not say whether a --stop string ended an answer")
+            self._warn_about_token_ids("does not say whether a --stop string ended an answer")
             return None
         return choice.token_ids
 
-    def _warn_about_ids(self, cause: str) -> None:
-        """Warn that answers are stored without their ids, but only once for each cause."""
+    def _warn_about_token_ids(self, cause: str) -> None:
+        """Warn that answers are stored without their token ids, but only once for each cause."""
         if cause not in self._warnings_given:
             self._warnings_given.add(cause)
             message = "%s %s, so such answers are stored as text, without their ids"

@@ -19,8 +19,11 @@ class _StoredLine(BaseModel):
     id: Any = None
     messages: Any = None
     asked: str | None = None
+    """A hash of the prompt, or None if the target wrote the prompt itself."""
     ended_early: str | None = None
+    """Why the conversation lacks its later turns, if it does."""
     made_with: dict[str, Any] | None = None
+    """The settings that decided the text, such as the model and the sampling options."""
 
 
 class WrittenConversation(NamedTuple):

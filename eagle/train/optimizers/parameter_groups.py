@@ -19,6 +19,11 @@ class ParameterGroups(NamedTuple):
 
 
 def group_parameters(objective: Objective) -> ParameterGroups:
+    """Separate the hidden matrices, which get weight decay, from the other trained parameters.
+
+    A table with a row for each token is not a hidden matrix. Such tables are the embeddings, the
+    output layers, and `head.bias_weight()`, with which some heads compute a bias on their logits.
+    """
     head = objective.head
     embeddings = [module for module in head.modules() if isinstance(module, nn.Embedding)]
     # The set holds ids, because comparing two tensors would compare their contents.
