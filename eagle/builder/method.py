@@ -58,17 +58,20 @@ class Method:
         self.models = models
         self.draft = draft
         self.processors = models.processors(sampling.generation_config)
+        # Sampling options that the user left unset take their values from the target's checkpoint.
         self.sampling = self.processors.resolved(sampling)
         self.rule = build_rule(self.sampling)
         self.sampler = Sampler.of(self.sampling)
-        self._children: ChildSelection = "likeliest" if draft.greedy_draft else self.rule.children
+        self._child_selection: ChildSelection = (
+            "likeliest" if draft.greedy_draft else self.rule.children
+        )
 
-        resolved_draft = resolved_for(models, draft, self.sampling)
+        draft_with_defaults = resolved_for(models, draft, self.sampling)
         self.loaders: list[DrafterLoader] = []
         self._tree: TreePolicy | None = None  # The `policy` property adds the schedule to this.
         if draft.drafter != "none":
-            tree = build_tree(models, resolved_draft)
-            self.loaders = open_drafters(models, resolved_draft)
+            tree = build_tree(models, draft_with_defaults)
+            self.loaders = open_drafters(models, draft_with_defaults)
             self._check_rule(tree)
             self._tree = self._fit_to_drafters(tree)
             # The result is discarded. The call only rejects a bad --schedule before weights load.
@@ -76,7 +79,8 @@ class Method:
 
         vocab_size = models.target.vocab_size
         models.stops.check_sampling(self.sampling, vocab_size)
-        self._prepared = self.processors.prepare(self.sampling, vocab_size)
+        # Logit biases, banned words and a JSON schema are compiled once, and reused by requests.
+        self._compiled_constraints = self.processors.prepare(self.sampling, vocab_size)
 
     def load(self) -> None:
         """Read the target's and the drafters' weights now, and not at the first engine."""
@@ -122,10 +126,15 @@ class Method:
         raw: bool = False,
         **changes: Any,
     ) -> list[Request]:
-        """Do what `request` does for several prompts, and prepare their sampling only once."""
+        """Return a checked request for each prompt. `changes` override the sampling options.
+
+        The answer to a `raw` prompt continues its text, and is not a chat message. `label` names
+        the prompts in an error.
+        """
         vocab_size = self.models.target.vocab_size
         sampling = replace(self.sampling, **changes)
-        prepared = self.processors.prepare(sampling, vocab_size, self._prepared)
+        # Logit biases, banned words and a JSON schema are compiled again only if they have changed.
+        prepared = self.processors.prepare(sampling, vocab_size, earlier=self._compiled_constraints)
 
         requests = []
         for prompt in map(TokenPrompt.of, prompts):
@@ -206,11 +215,12 @@ class Method:
         speculation = Speculation(
             drafters=drafters,
             policy=self.policy,
-            children=self._children,
+            children=self._child_selection,
             keeps_q=self.rule.reads_q,
             learners=learners,
             window=self.window,
         )
+        # A drafter that learns gets new versions. `latest` switches to the newest one.
         return speculation.latest()
 
     @property
@@ -218,14 +228,16 @@ class Method:
         """The limit on how much of the text the head reads, or None if there is no limit.
 
         --head-window sets the limit. Without that option, `--tree auto` limits the head to the text
-        length that it was trained on. A fixed tree gets no default limit, because a limit would
-        change which drafts are accepted.
+        length that it was trained on, which keeps acceptance up in long texts. A fixed tree gets no
+        default limit, so that its acceptance is that of the head reading the whole text.
         """
+        # Only a head with attention has a `trained_length`.
         head = next((loader for loader in self.loaders if loader.trained_length), None)
         if head is None:
             return None
         max_tokens = self.draft.head_window
-        if max_tokens is None and self.policy and self.policy.follows_timings:
+        is_automatic_tree = self.policy and self.policy.follows_timings
+        if max_tokens is None and is_automatic_tree:
             max_tokens = head.trained_length
         return Window(head.name, max_tokens) if max_tokens else None
 
@@ -255,6 +267,7 @@ class Method:
     @property
     def learns(self) -> bool:
         """Whether a drafter learns from finished answers, so that later drafts depend on them."""
+        # `policy` is None for plain decoding, in which no drafter runs.
         return any(loader.learns for loader in self.loaders) and self.policy is not None
 
     @property
@@ -288,10 +301,11 @@ class Method:
 
     def _check_rule(self, tree: TreePolicy) -> None:
         """Refuse an acceptance rule that would be wrong with this tree and these drafters."""
-        check_sound(tree, len(self.loaders), self._children, self.sampler)
+        num_drafters = len(self.loaders)
+        check_sound(tree, num_drafters, self._child_selection, self.sampler)
         if self.rule.reads_q:  # q is the drafter's distribution, in the papers' notation.
             require(
-                len(self.loaders) == 1 and not tree.follows_timings,
+                num_drafters == 1 and not tree.follows_timings,
                 f"--accept {self.sampling.accept} reads q, so it needs one drafter and a fixed "
                 "tree",
             )
@@ -319,6 +333,8 @@ class Method:
 def resolved_for(models: Models, draft: DraftOptions, sampling: SamplingOptions) -> DraftOptions:
     """Fill in the defaults of `draft`, which depend on the acceptance rule and on the target."""
     rule = build_rule(sampling)
+    # Only an exact rule gets the automatic tree by default. A rule that reads the drafter's
+    # distribution (q) needs a fixed tree, so here it never counts as exact.
     is_exact = rule.is_exact(Sampler.of(sampling)) and not rule.reads_q
     return resolve(draft, is_exact=is_exact, has_graphs=bool(models.graphs))
 

@@ -22,13 +22,15 @@ class _UpstreamSize(NamedTuple):
     offset: int
 
 
+# Our size is upstream's value plus the offset. For example, --depth 5 means --levels 6.
 _UPSTREAM_SIZES = {
     "depth": _UpstreamSize("levels", offset=1),
     "total_token": _UpstreamSize("nodes", offset=-1),
     "top_k": _UpstreamSize("width", offset=0),
 }
 _AUTOMATIC_TOTAL_TOKEN = -1  # With this total_token, upstream picks a size by timing the target.
-# With a schedule, a chain has at most this many levels by default, as in transformers.
+# --schedule varies a chain's depth from round to round. This is the default limit on that depth, as
+# in transformers.
 _SCHEDULED_CHAIN_LEVELS = 20
 
 # These options are passed to the constructor of a tree policy.
@@ -57,6 +59,8 @@ def resolve(options: DraftOptions, *, is_exact: bool, has_graphs: bool) -> Draft
 
     changes: dict[str, Any] = dict.fromkeys(TREE_OPTIONS, None)
     changes.update(sizes, tree=tree_name, drafter=drafter)
+    # Quantizing a drafter is faster, but makes its drafts depend on the machine. A tree that is
+    # sized by measured times is not reproducible anyway, so its drafter is quantized by default.
     if getattr(tree_class, "follows_timings", False) and options.quantize_drafter == "auto":
         changes["quantize_drafter"] = FASTEST
     return replace(options, **changes)

@@ -50,12 +50,13 @@ _LAYER_TYPES = ("full_attention", "sliding_attention")
 class AssistantLoader(DrafterLoader):
     """The loader of --drafter assistant, which opens the assistant at --ea-model-path."""
 
-    reads = ("ea_model_path",)
-    quantizes = True
+    reads = ("ea_model_path",)  # This option says where the drafter's files are.
+    quantizes = True  # --quantize-drafter applies to this drafter.
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         super().__init__("assistant", models, options)
-        if not (options.ea_model_path and self.claims(options)):
+        is_assistant_folder = self.claims(options)
+        if not (options.ea_model_path and is_assistant_folder):
             raise EagleError("--drafter assistant needs a Gemma 4 assistant as --ea-model-path")
         self._files = TargetFiles(options.ea_model_path)
 
@@ -69,10 +70,11 @@ class AssistantLoader(DrafterLoader):
             f"{vocab_size} tokens, but {target.name} has {target.hidden_size} and "
             f"{target.vocab_size}",
         )
-        self._choose_precision("int8")
+        self._choose_precision(fastest="int8")
 
     @classmethod
     def claims(cls, options: DraftOptions) -> bool:
+        """Return whether --ea-model-path holds a Gemma 4 assistant."""
         if not options.ea_model_path:
             return False
         folder = locate(head_path(options.ea_model_path))
@@ -93,7 +95,7 @@ class AssistantLoader(DrafterLoader):
             raise EagleError(f"{self._files.name} needs a Gemma 4 target on one device")
 
         placement = replace(self._models.draft_placement, precision=self.precision or "none")
-        model = load_model(self._files, placement.device, placement.dtype, None)
+        model = load_model(self._files, placement.device, placement.dtype, device_map=None)
         self._check_attention_heads(model, decoder)
 
         if placement.can_fuse:
@@ -121,8 +123,10 @@ class AssistantLoader(DrafterLoader):
 class Assistant(Drafter):
     """Gemma 4's assistant as a drafter. `model` is the assistant as transformers loads it."""
 
-    joins = True
-    noise_share = 0.75  # This is the same value as for a head. `HeadDrafter` explains it.
+    joins = True  # New requests can join a running batch.
+    # To rank drafts, this share of the target's sampling noise is added to the assistant's logits.
+    # A head uses the same share, for the reason that `HeadDrafter` gives.
+    noise_share = 0.75
 
     def __init__(self, model: Any, target: TunedDecoder) -> None:
         self.model = model
@@ -227,6 +231,8 @@ class _AssistantDrafting(Drafting):
     def _read_cache(self) -> dict[str, Any]:
         """Return the cached keys and values and their masks, as the model's keyword arguments."""
         lengths = self._cache.lengths
+        # The cache can be read only through the attention of a forward pass. So a pass of one token
+        # is set up, but never run, and its mask is not used.
         attention = self._cache.attention(TreeMask.causal(len(lengths), 1, lengths.device))
 
         # A cache slot's age is its distance back from the row's last token. A slot beyond that

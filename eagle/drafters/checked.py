@@ -26,6 +26,7 @@ class CheckedDrafter(Drafter):
         self.device = device
         self._drafter = drafter
 
+        # The engine reads these settings of `Drafter` from the wrapper, so copy the plug-in's.
         self.taps = drafter.taps
         self.key_value_width = drafter.key_value_width
         self.vocabulary = drafter.vocabulary
@@ -106,7 +107,7 @@ class _CheckedDrafting(Drafting):
         )
 
     def _check_tokens(self, guess: Guess) -> None:
-        """Require that each of the guess's k scores belongs to a token of the target."""
+        """Require that each of the k scores that a node gets belongs to a token of the target."""
         vocab_size = self._drafter.vocab_size
         rows, nodes, k = guess.log_probabilities.shape
         if guess.tokens is None:

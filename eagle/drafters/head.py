@@ -39,12 +39,13 @@ from eagle.utils.records import read_config
 class HeadLoader(DrafterLoader):
     """The loader of every trained head. `--drafter head` accepts whichever kind the files hold."""
 
+    # These are the names of the options that say where the drafter is, and how to read it.
     reads = ("ea_model_path", "head", "taps", "head_config", "adapt")
-    quantizes = True
+    quantizes = True  # --quantize-drafter applies to this drafter.
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
         super().__init__(name, models, options)
-        self._head_config = options.head_config
+        self._config_overrides = options.head_config
         changes = None
         if options.head_config is not None:
             changes = json_object(options.head_config, "head_config")
@@ -54,7 +55,7 @@ class HeadLoader(DrafterLoader):
         self.vocab_size = self.head.config.draft_vocab_size
         self.levels = self.head.config.levels or MAX_LEVELS
         self.trained_length = self.head.trained_length
-        self._choose_precision("int8")
+        self._choose_precision(fastest="int8")
 
     @classmethod
     def open(cls, name: str, models: Models, options: DraftOptions) -> Self:
@@ -79,9 +80,11 @@ class HeadLoader(DrafterLoader):
             **self.head.identity,
             "taps": self.head.config.taps_in(self._models.target.shape),
         }
+        # If the head's config is ambiguous, `reading` says which meaning was chosen. It is empty
+        # for the default meaning.
         if self.head.reading:
             record["head_reading"] = self.head.reading
-        record["head_changes"] = self._head_config
+        record["head_changes"] = self._config_overrides  # This is the value of --head-config.
         return record
 
     @property
@@ -101,9 +104,9 @@ def open_head(
 ) -> StoredHead:
     """Open the head at `path`, or the target's default head, and check it against the target.
 
-    `changes` are the keys of --head-config, which replace those of the head's config. Without
-    `changes`, a config that has several possible meanings is settled by drafting a short text under
-    each meaning. That test loads the target's weights.
+    `changes` are the keys of --head-config, which replace those of the head's config. Some configs
+    have several possible meanings, called *readings*. Without `changes`, the head drafts a short
+    text under each reading, and the best one is kept. That test loads the target's weights.
     """
     target = models.target
     folder = head_path(path) if path else _default_head(target)
@@ -208,13 +211,15 @@ def load_head(
         numbers_per_token = AttentionLayers.of(attention_shape).numbers_per_token
         models.add_drafter_cache(drafter.pages, numbers_per_token * placement.dtype.itemsize)
 
-    _, step_downs = placement.backend.checked_tree_ops(grow_trial_tree)
-    models.drafter_step_downs += step_downs
+    # The kernels that grow trees check themselves. If they fail, record the fallback to slower code
+    # (a "step down"). The call that follows gives the drafter the kernels that passed.
+    _, fallbacks = placement.backend.checked_tree_ops(grow_trial_tree)
+    models.drafter_step_downs += fallbacks
     return beside(decoder, drafter, placement)
 
 
 def beside(decoder: LoadedDecoder, drafter: HeadDrafter, placement: Placement) -> HeadDrafter:
-    """Prepare `drafter` to run beside the target's `decoder`, and return it.
+    """Give `drafter` the embeddings and kernels that it shares with the target, and return it.
 
     The head looks up any embeddings that it needs in advance, such as a mask token's. It also gets
     the fast kernels that have passed their self-checks.
@@ -223,7 +228,9 @@ def beside(decoder: LoadedDecoder, drafter: HeadDrafter, placement: Placement) -
     drafter.head.read_embeddings(lambda tokens: embed(tokens.to(placement.device)))
     use_ops(drafter.head, decoder.ops)
     drafter.attention = decoder.attention
-    drafter.tree_ops, _ = placement.backend.checked_tree_ops(grow_trial_tree)
+    # These are the fastest tree operations that grow a small test tree correctly.
+    tree_ops, _fallbacks = placement.backend.checked_tree_ops(grow_trial_tree)
+    drafter.tree_ops = tree_ops
     return drafter
 
 

@@ -25,8 +25,8 @@ from eagle.models.target import Target
 from eagle.options import MAX_LEVELS, DraftOptions, Precision
 
 # This value of --quantize-drafter means the fastest precision that the drafter and the machine
-# allow. It replaces `auto` if the tree policy depends on measured times, as the automatic tree
-# does.
+# allow. `--quantize-drafter auto` becomes this value if the tree is sized by measured times,
+# because the drafts of such a run are not reproducible anyway.
 FASTEST: Any = "fastest"
 
 
@@ -74,7 +74,7 @@ class DrafterLoader(ABC):
     quantizes: ClassVar[bool] = False
     """Whether the drafter has weights that --quantize-drafter applies to."""
     learns: ClassVar[bool] = False
-    """Whether the loader has a `learner`. If so, the drafts depend on earlier answers."""
+    """Whether the drafter learns from finished answers. If so, the loader has a `learner`."""
     is_shared: ClassVar[bool] = True
     """Whether decoding methods may share the loader. If not, `open` always makes a new one."""
 
@@ -150,7 +150,7 @@ class DrafterLoader(ABC):
         raise NotImplementedError
 
     def resume(self, answer_file: Path) -> None:  # noqa: B027
-        """Let a learner see the answers that an interrupted run has already written."""
+        """If the drafter learns from answers, give it those that an interrupted run has written."""
 
     @abstractmethod
     def load(self) -> Drafter:
@@ -166,8 +166,9 @@ class DrafterLoader(ABC):
 
         `is_tuned` says whether the drafter can run on this project's own kernels. If the drafter
         cannot be quantized, a precision that the user named is an error, whereas `FASTEST` just
-        leaves it unquantized.
+        leaves it unquantized. With "auto", `precision` stays None, which also means unquantized.
         """
+        # --device-map would rule out quantizing, but it splits only the target, not the drafter.
         placement = replace(self._models.placement, device_map=None)
         obstacle = placement.quantizing_obstacle(is_tuned=is_tuned)
 

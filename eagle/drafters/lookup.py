@@ -31,8 +31,8 @@ _RECYCLED_SHARE = 0.5  # Recycled tokens are discounted, because they come from 
 class LookupDrafter(Drafter):
     """A drafter that copies from the request's text, and recycles the target's earlier logits."""
 
-    abstains = True
-    joins = True
+    abstains = True  # This drafter often has no guess.
+    joins = True  # New requests can join a running batch.
 
     def __init__(self, *, recycles: bool = True) -> None:
         self._recycles = recycles
@@ -90,6 +90,7 @@ class _Row:
         """Move the frontier, which is at `depth`, down to the given children."""
         children = []
         for parent, token in zip(parents, tokens, strict=True):
+            # A child is a copy if its whole path from the root repeats what followed the match.
             is_copy = self.frontier[parent].is_copy and token == self.matcher.continuation(depth)
             children.append(_Node(token, is_copy))
         self.frontier = children
@@ -108,16 +109,17 @@ class LookupDrafting(Drafting):
         self._depth = 0
 
         # A target with a source text, such as a summarizer, often copies from that text. So the
-        # source is put before the prompt, where matches can be found in it.
-        for row, inputs in zip(self._rows, committed.encoded, strict=False):
-            row.append(inputs.prompt.user_tokens)
+        # source is put before the prompt, where matches can be found in it. `committed.encoded`
+        # holds the sources only in the first call, which brings the prompts. Later it is empty.
+        for row, source in zip(self._rows, committed.encoded, strict=False):
+            row.append(source.prompt.user_tokens)
 
         tokens = committed.tokens.tolist()
         next_tokens = committed.next_tokens.tolist()
         for index, row in enumerate(self._rows):
-            # `next_tokens` lacks a prompt's first token, so that one is taken from `tokens`.
-            is_prompt = not row.frontier
+            is_prompt = not row.frontier  # A row has no frontier until it has read its prompt.
             if is_prompt:
+                # `next_tokens` lacks a prompt's first token, so that one is taken from `tokens`.
                 row.append(tokens[index][:1])
             row.append(next_tokens[index][: committed.counts[index]])
 

@@ -60,11 +60,12 @@ class Memory(Drafter, Learner):
     """A drafter that remembers the latest answers, up to `max_tokens` tokens in all."""
 
     name = "memory"
-    abstains = True
-    joins = True
+    abstains = True  # This drafter often has no guess.
+    joins = True  # New requests can join a running batch.
 
     def __init__(self, max_tokens: int) -> None:
-        self.in_use = InUse(self)
+        # A `Learner` tells the engine which drafter to use. The memory is its own drafter.
+        self.in_use = InUse(drafter=self)
         self.num_tokens = 0
         self._max_tokens = max_tokens
         # Both the answers and each key's list of followers are in order of age, oldest first.

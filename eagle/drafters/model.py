@@ -31,8 +31,8 @@ from eagle.options import DraftOptions, Precision, TargetOptions
 class ModelLoader(DrafterLoader):
     """The loader of --drafter model, which opens the language model at --drafter-path."""
 
-    reads = ("drafter_path",)
-    quantizes = True
+    reads = ("drafter_path",)  # This option says where the drafter's files are.
+    quantizes = True  # --quantize-drafter applies to this drafter.
     model: Target
 
     def __init__(self, name: str, models: Models, options: DraftOptions) -> None:
@@ -47,6 +47,7 @@ class ModelLoader(DrafterLoader):
         self.vocab_size = min(self.vocab_size, self.model.vocab_size)
 
         target = models.target
+        # `needs_inputs` marks a model that reads more than its prompt, such as a source text.
         require(
             self.model.needs_inputs == target.needs_inputs
             and self.model.reads_speech == target.reads_speech,
@@ -61,7 +62,8 @@ class ModelLoader(DrafterLoader):
         # `is_probed` marks a model that runs on transformers' own code. Only loading such a model
         # shows whether it can be quantized, so it is quantized only if the user asks.
         fastest: Precision | None = None if self.model.is_probed else "int8"
-        self._choose_precision(fastest, is_tuned=self.model.is_tuned)
+        runs_on_our_kernels = self.model.is_tuned
+        self._choose_precision(fastest, is_tuned=runs_on_our_kernels)
 
     @property
     def record(self) -> dict[str, Any]:
@@ -76,6 +78,7 @@ class ModelLoader(DrafterLoader):
     def load(self) -> Drafter:
         placement = replace(self._models.draft_placement, precision=self.precision or "none")
         decoder = self.model.load(placement)
+        # Record each fallback to slower code (a "step down") that loading the model needed.
         self._models.drafter_step_downs += decoder.step_downs
         self._models.add_drafter_cache(decoder.pages, bytes_per_token(decoder))
         if not self._retokenizes:
@@ -98,7 +101,7 @@ class ModelLoader(DrafterLoader):
 class ModelDrafter(Drafter):
     """A draft model that has the target's tokenizer."""
 
-    joins = True
+    joins = True  # New requests can join a running batch.
 
     def __init__(self, decoder: Decoder, target_vocab_size: int) -> None:
         self.decoder = decoder
@@ -132,7 +135,7 @@ class ModelDrafting(Drafting):
         self._shared_vocab_size = drafter.shared_vocab_size
         self._cache: Any = drafter.decoder.new_cache(rows)
         self._levels: list[_Level] = []
-        self._has_prompt = False
+        self._has_read_prompts = False
 
     def advance(self, committed: Committed) -> None:
         self._engine_device = committed.tokens.device
@@ -140,11 +143,13 @@ class ModelDrafting(Drafting):
         rows = zip(committed.next_tokens.tolist(), committed.counts, strict=True)
         new_tokens = [tokens[:count] for tokens, count in rows]
 
-        if self._has_prompt:
+        if self._has_read_prompts:
             self._prefill(self._commit_accepted_drafts(new_tokens))
         else:
-            self._prefill(self._uncached_prompts(committed, new_tokens), committed.encoded)
-            self._has_prompt = True
+            # The first call brings the prompts. For an encoder-decoder model, it also brings each
+            # row's source text or recording, in `committed.encoded`.
+            self._prefill(self._uncached_prompts(committed, new_tokens), inputs=committed.encoded)
+            self._has_read_prompts = True
 
     def guess(self) -> Guess:
         logits = self._logits[:, :, : self._shared_vocab_size].to(self._engine_device)

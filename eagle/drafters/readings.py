@@ -88,13 +88,14 @@ def _sample_text(models: Models) -> tuple[TokenPrompt, list[int]]:
     context_length = models.stops.context_length
 
     # A target that cannot be asked a question in a chat gets an arbitrary short prompt.
-    prompt = target.short_prompt(TokenPrompt([1]), 1)
+    arbitrary_token = 1
+    prompt = target.short_prompt(TokenPrompt([arbitrary_token]), tokens=1)
     if target.has_tokenizer and not target.needs_inputs and target.chat.tokenizer.chat_template:
         question = target.chat.prompt([{"role": "user", "content": _QUESTION}])
         # The prompt takes at most a quarter of the context, which leaves room for the answer.
         prompt = TokenPrompt(question.tokens[-context_length // 4 :])
 
-    engine = Engine(models.decoder, None, ExactRule(), Stops(context_length))
+    engine = Engine(models.decoder, speculation=None, rule=ExactRule(), stops=Stops(context_length))
     (answer,) = engine.generate([Request.of(prompt, _SAMPLING)])
     return answer.request.token_prompt, answer.tokens
 
@@ -116,7 +117,7 @@ def _score(models: Models, drafter: HeadDrafter, prompt: TokenPrompt, answer: li
         target_logits = target_logits[:, drafter.ids]
     target_probs = target_logits.softmax(-1)  # [positions, draft vocab]
 
-    drafting = drafter.start(1, len(text))
+    drafting = drafter.start(rows=1, capacity=len(text))
     chain_parent = torch.zeros_like(tokens[:, :1])  # In a chain, every parent is node 0.
     num_committed = 0
     draft_scores = []

@@ -4,7 +4,8 @@ The two models share only text, so tokens are translated in both directions.
 
 - **Reading.** The target's tokens are decoded, and encoded again for the draft model. The text's
   last word is held back from the draft model's cache, because the next tokens may still change how
-  that word is tokenized. That word is run again in each round.
+  that word is tokenized. That word is run again in each round. The tokens before it are *pending*
+  from the time they are translated until they enter the cache.
 - **Guessing.** Each token of the draft model is mapped to the first token that the target would use
   for the same characters. A target token's probability is the sum over the tokens that map to it.
 
@@ -27,7 +28,7 @@ from eagle.core.tree_mask import TreeMask
 
 # A tokenizer treats the start of a text specially, for example by adding a space. To avoid that,
 # this character is put in front of each fragment, and its tokens are then removed from the result.
-_ANCHOR = "\N{SNOWMAN}"
+_DUMMY_PREFIX = "\N{SNOWMAN}"
 
 _MAX_WORD_TOKENS = 16  # At most this many of the target's tokens are held back as the last word.
 # If more tokens than this are waiting to enter the draft model's cache, they are run in a separate
@@ -40,8 +41,10 @@ class Codec:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._anchor_ids: list[int] = tokenizer.encode(_ANCHOR, add_special_tokens=False)
-        self._anchor_text_length = len(self._decode_whole([self._anchor_ids])[0])
+        # Tokenizers treat the start of a text specially. So `encode` and `decode` put a dummy
+        # prefix before each fragment, and cut it off their result.
+        self._prefix_ids: list[int] = tokenizer.encode(_DUMMY_PREFIX, add_special_tokens=False)
+        self._prefix_text_length = len(self._decode_whole([self._prefix_ids])[0])
         self.vocab_size = len(tokenizer)
 
         # A text starts with the tokenizer's own start tokens, or with a newline if it has none.
@@ -51,17 +54,19 @@ class Codec:
 
     def encode(self, fragments: Sequence[str]) -> list[list[int]]:
         """Return the tokens that each fragment would have in the middle of a text."""
-        anchored = [_ANCHOR + fragment for fragment in fragments]
-        encoded = self._tokenizer(anchored, add_special_tokens=False, verbose=False)
-        return [ids[len(self._anchor_ids) :] for ids in encoded["input_ids"]]
+        prefixed = [_DUMMY_PREFIX + fragment for fragment in fragments]
+        encoded = self._tokenizer(prefixed, add_special_tokens=False, verbose=False)
+        return [ids[len(self._prefix_ids) :] for ids in encoded["input_ids"]]
 
     def decode(self, fragments: Sequence[Sequence[int]]) -> list[str]:
         """Return the text of each list of tokens. Special tokens and unknown ids have no text."""
-        anchored = []
+        # At the start of a text, a tokenizer may strip a leading space. So each fragment is decoded
+        # after a dummy prefix, which is then cut off.
+        prefixed = []
         for ids in fragments:
             known_ids = [id_ for id_ in ids if id_ < self.vocab_size]
-            anchored.append(self._anchor_ids + known_ids)
-        return [text[self._anchor_text_length :] for text in self._decode_whole(anchored)]
+            prefixed.append(self._prefix_ids + known_ids)
+        return [text[self._prefix_text_length :] for text in self._decode_whole(prefixed)]
 
     def _decode_whole(self, texts: list[list[int]]) -> list[str]:
         return self._tokenizer.batch_decode(
@@ -72,7 +77,7 @@ class Codec:
 class RetokenizedDrafter(Drafter):
     """A draft model whose tokens are translated into the target's."""
 
-    joins = True
+    joins = True  # New requests can join a running batch.
 
     def __init__(
         self, decoder: Decoder, draft_codec: Codec, target_codec: Codec, target_vocab_size: int
@@ -146,7 +151,7 @@ class _RetokenizedDrafting(Drafting):
         self._decoder = drafter.decoder
         self._cache: Any = drafter.decoder.new_cache(rows)
         self._rows = [_Row(pending=list(drafter.draft_codec.start_tokens)) for _ in range(rows)]
-        self._has_prompt = False
+        self._has_read_prompts = False
         self._is_in_round = False
 
     def advance(self, committed: Committed) -> None:
@@ -167,7 +172,7 @@ class _RetokenizedDrafting(Drafting):
 
         if max(len(row.pending) for row in self._rows) > _MAX_PENDING_TOKENS:
             self._prefill_pending()
-        self._has_prompt = True
+        self._has_read_prompts = True  # Only the first call of `advance` brings the prompts.
 
     def guess(self) -> Guess:
         self._start_round()
@@ -193,10 +198,10 @@ class _RetokenizedDrafting(Drafting):
         """Return the target's tokens that each row's text has gained, up to the new root."""
         rows = zip(committed.next_tokens.tolist(), committed.counts, strict=True)
         new_tokens = [tokens[:count] for tokens, count in rows]
-        if not self._has_prompt:  # `next_tokens` lacks a prompt's first token, so it is added.
-            for tokens, first_token in zip(
-                new_tokens, committed.tokens[:, 0].tolist(), strict=True
-            ):
+        if not self._has_read_prompts:
+            # `committed` holds the prompts, and `next_tokens` lacks the first token of each.
+            first_tokens = committed.tokens[:, 0].tolist()
+            for tokens, first_token in zip(new_tokens, first_tokens, strict=True):
                 tokens.insert(0, first_token)
         return new_tokens
 
@@ -225,16 +230,19 @@ class _RetokenizedDrafting(Drafting):
 
         rows = len(self._rows)
         self._mask = TreeMask.empty(rows, self._decoder.device)
+        # A root has no parent. Index 0 of the empty mask lets it see only the cached text.
         parents = torch.zeros(rows, 1, dtype=torch.long, device=self._decoder.device)
         self._run_pieces(parents, pieces)
 
     def _end_round(self) -> None:
-        """Commit the pending tokens, which `_start_round` left in the first scratch slots."""
+        """Keep the pending tokens in the cache, and drop the rest of what this round has run."""
         if not self._is_in_round:
             return
         self._is_in_round = False
 
-        self._cache.commit(None, [len(row.pending) for row in self._rows])
+        # `_start_round` ran the pending tokens first, so they are in the first temporary slots of
+        # the cache. `path=None` selects those slots.
+        self._cache.commit(path=None, counts=[len(row.pending) for row in self._rows])
         for row in self._rows:
             row.pending = []
 

@@ -65,7 +65,10 @@ class SuffixAutomaton:
         return self.text[self._match_end + offset % period]
 
     def _state_of_match(self, state: int, token: int) -> int:
-        """Return the state whose longest substring is the longest one of `state` plus `token`."""
+        """Return the state whose longest substring is s + `token`, creating it if need be.
+
+        Here s is the longest substring of `state`.
+        """
         successor = self._transitions[state][token]
         match_length = self._lengths[state] + 1
         if self._lengths[successor] == match_length:

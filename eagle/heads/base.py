@@ -36,24 +36,24 @@ Layer = Callable[[Tensor], Tensor]
 class Level(NamedTuple):
     """One level of the drafts that a training step has made, as `Head.terms` sees it.
 
-    Every tensor has n entries, one for each of the same n columns (positions) of the training text.
+    All the tensors have one entry for each of the same columns (positions) of the training text.
     """
 
     number: int
     """The depth of this level. Level 0 guesses the token that follows the root."""
     state: Tensor
-    """The readout [n, width] that `Head.unroll` yielded for this level. It has a gradient."""
+    """The readout [columns, width] that `Head.unroll` yielded for this level. It has a gradient."""
     tokens: Tensor
-    """The token [n] that the head read last. The readout guesses the token after it."""
+    """The token [columns] that the head read last. The readout guesses the token after it."""
     next_features: Tensor
-    """The target's last hidden state [n, hidden] at `tokens`.
+    """The target's last hidden state [columns, hidden] at `tokens`.
 
     It predicts the token after `tokens`, just as the readout in `state` does.
     """
     mask: Tensor
-    """Booleans [n] that are true where an entry counts in the loss. The others are ignored."""
+    """Booleans [columns] that are true where an entry counts in the loss. Others are ignored."""
     acceptance: Tensor | None
-    """The chance [n] that the target would accept a token sampled from the head's guess.
+    """The chance [columns] that the target would accept a token sampled from the head's guess.
 
     That is 1 minus the total variation distance between their distributions. It is None unless
     the head or the loss sets `reads_acceptance`.
@@ -146,7 +146,7 @@ class Head(nn.Module, ABC):
     Config: ClassVar[type[HeadConfig]] = HeadConfig
     """The class of `self.config`. Derive from the base class's `Config` to add fields or taps."""
     drafter_name: ClassVar[str] = "head"
-    """The value of `--drafter` that selects this kind of head. `head` selects any kind."""
+    """The value of `--drafter` that selects this kind of head. `--drafter head` accepts any."""
 
     feature_weight: ClassVar[float | None] = 0.0
     """The default of `--feature-weight`, which weighs the loss on the target's next feature.
@@ -161,9 +161,10 @@ class Head(nn.Module, ABC):
     draws_anchors: ClassVar[bool] = False
     """Whether training drafts only from `--anchors` random columns, and not from every column."""
     ranks_without_bias: ClassVar[bool] = False
-    """Whether drafting picks its candidate tokens before the `bias_weight` term is added.
+    """Whether drafting picks its candidate tokens by the output layer's logits alone.
 
-    Training then adds a second token loss, on the logits without that bias.
+    This concerns a head that adds a bias to those logits (see `bias_weight`), for example one that
+    depends on the previous token. If true, training adds a second token loss, without the bias.
     """
     reads_acceptance = False
     """Whether `terms` needs `Level.acceptance`. Training computes that only on request."""
@@ -200,15 +201,16 @@ class Head(nn.Module, ABC):
 
         A draft begins at every column. In place of its own guesses, it reads the text's tokens,
         so it moves one column to the right with each level. Each row is one text without padding.
+        The embeddings are the target's.
 
         | Argument | Shape | Column t holds |
         |---|---|---|
-        | `tokens` | `[rows, n]` | the id of token t + 1 |
-        | `embeddings` | `[rows, n, config.embedding_size]` | the target's embedding of that token |
-        | `features` | `[rows, n, (taps + 1) * hidden]` | the features of token t |
+        | `tokens` | `[rows, columns]` | the id of token t + 1 |
+        | `embeddings` | `[rows, columns, config.embedding_size]` | that token's embedding |
+        | `features` | `[rows, columns, (taps + 1) * hidden]` | the features of token t |
 
-        Yield exactly `levels` tensors of the shape `[rows, n, width]`, where `width` is what the
-        output layer reads. At every level, column t is trained to guess token t + 2.
+        Yield exactly `levels` tensors of the shape `[rows, columns, width]`, where `width` is what
+        the output layer reads. At every level, column t is trained to guess token t + 2.
 
         At level k, column t continues the draft that began at column t - k. It may therefore
         depend on `tokens` and `embeddings` up to column t, but on `features` only up to column
@@ -227,9 +229,9 @@ class Head(nn.Module, ABC):
         text and one tree. Several batches may share the head, so keep their state in the
         `Drafting`. The engine calls these methods of it:
 
-        - `advance(committed)` gets new columns: first the prompt's, and then those of the
-          accepted tokens. `committed.features` `[rows, n, width]` and `committed.next_tokens`
-          `[rows, n]` are aligned as `features` and `tokens` are in `unroll`. Row r has
+        - `advance(committed)` gets new columns: first the prompt's, and then those of the accepted
+          tokens. `committed.features` `[rows, columns, width]` and `committed.next_tokens`
+          `[rows, columns]` are aligned as `features` and `tokens` are in `unroll`. Row r has
           `committed.counts[r]` columns, and then padding. Drop the previous tree, and compute
           level 0 at each row's last column. The frontier, which is the deepest level of the
           tree, is then the root alone.
@@ -291,9 +293,9 @@ class Head(nn.Module, ABC):
     ) -> Iterator[Tensor]:
         """Do what `unroll` does for a whole training batch. This is the method that training calls.
 
-        A batch is one row, in which several texts lie end to end. `causal` keeps attention within
-        each text. `starts` `[rows, n]` is a boolean mask on the CPU. The loss reads only the drafts
-        that begin at a column where `starts` is true.
+        A training batch is one row, with several texts end to end. `causal` keeps attention within
+        each text. `starts` is a boolean mask on the CPU, with the shape of `tokens`: `[1, columns]`
+        in training. The loss reads only the drafts that begin at a column where `starts` is true.
 
         By default, `unroll` is called on each text by itself. An override can be faster, by
         running all the texts at once and skipping the drafts that nothing reads.
@@ -323,11 +325,11 @@ class Head(nn.Module, ABC):
             yield end_to_end.unflatten(0, tokens.shape)
 
     def terms(self, level: Level) -> Tensors:
-        """Return extra losses for one level by name, each with a value `[n]` for every column.
+        """Return the head's extra loss terms at this level, as a dict from a name to a tensor.
 
-        Training gives a term the same weight for each level as it gives the token loss. It adds the
-        term to the loss, and logs it as `NAME_loss`. If a term needs a coefficient, multiply it in
-        before you return the term.
+        Each tensor is `[columns]`, with one loss for each column. Training adds every term to the
+        loss, and logs it as `NAME_loss`. The levels are weighted as they are in the token loss. If
+        a term needs a coefficient, multiply it in before you return the term.
         """
         return {}
 
@@ -351,9 +353,9 @@ class Head(nn.Module, ABC):
     def initialize(self, statistics: FeatureStatistics, target_lm_head: Tensor) -> None:
         """Adjust the random weights of a new head in place, before its first training step.
 
-        `target_lm_head` `[draft_vocab_size, hidden]` is the target's output matrix. By default,
-        `weight_scales` are applied, and each output layer of that shape starts as a copy of it.
-        Gradients are off during this call.
+        `target_lm_head` `[draft_vocab_size, hidden]` is the target's output matrix. By default, the
+        weights are multiplied by `weight_scales`. Each output layer that has the shape of
+        `target_lm_head` is set to `target_lm_head * readout_scale`. Gradients are off in this call.
         """
         for path, factor in self.weight_scales(statistics).items():
             self.get_parameter(f"{path}.weight").mul_(factor)
@@ -429,7 +431,10 @@ class Head(nn.Module, ABC):
 
 
 class PackedHead(Head):
-    """A head that defines `unroll_from` in place of `unroll`, and so runs a whole batch at once."""
+    """A head that trains on all the texts of a batch at once, packed end to end in one row.
+
+    A subclass defines `unroll_from`, which takes such a row. It need not define `unroll`.
+    """
 
     def unroll(
         self,
@@ -455,13 +460,13 @@ class HeadDrafter(Drafter):
     head: Head
     """The network, with its weights loaded and frozen."""
     embed: Layer
-    """Maps token ids `[...]` to embeddings `[..., embedding_size]`, like those `unroll` gets."""
+    """Maps token ids `[...]` to the embeddings `[..., embedding_size]` that the head reads."""
     output_layers: Sequence[Layer]
     """The layers that turn a readout into logits: the head's own, or else the target's."""
     ids: Tensor | None
-    """The target id of each logit. None means that the logits cover the whole vocabulary."""
+    """The target's token id for each logit, or None if the logits cover the whole vocabulary."""
     like: Tensor
-    """An empty tensor with the head's device and dtype. Use `like.new_zeros` to make others."""
+    """An empty tensor that only carries the head's device and dtype, as for `like.new_zeros`."""
     taps: Sequence[int] = ()
     """The target's layers whose input states the head reads."""
     attention: Attention = CachedAttention
@@ -476,9 +481,11 @@ class HeadDrafter(Drafter):
     """The memory from which a built-in head's key-value cache takes its pages."""
 
     def __post_init__(self) -> None:
-        self.vocabulary = None if self.ids is None else frozenset(self.ids.tolist())
+        draft_token_ids = self.ids
+        self.vocabulary = None if draft_token_ids is None else frozenset(draft_token_ids.tolist())
         self.capturable = self.head.capturable
-        # Every `StaticDrafting` defines `join`.
+        # `joins` says that new requests can join a running batch. A head that a CUDA graph can
+        # capture always allows that, because its `StaticDrafting` must define `join`.
         self.joins = self.head.joins or self.head.capturable
 
     def start(self, rows: int, capacity: int) -> Drafting:
@@ -509,10 +516,10 @@ def soft_capped(logits: Tensor, cap: float) -> Tensor:
 
 
 def scatter_readouts(readouts: Tensor, columns: Tensor, tokens: Tensor, level: int) -> Tensor:
-    """Spread `readouts` [drafts, width] into the [rows, n, width] that `unroll_from` yields.
+    """Spread `readouts` [drafts, width] into the [rows, length, width] that `unroll_from` yields.
 
-    `columns` [drafts] holds each readout's index in the flattened `tokens` [rows, n]. All other
-    columns of the result are zero.
+    `columns` [drafts] holds each readout's index in the flattened `tokens` [rows, length]. All
+    other columns of the result are zero.
     """
     num_columns = tokens.numel()
     # A draft may have run up to `level` columns past the end. Those columns are cut off again.

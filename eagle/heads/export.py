@@ -43,6 +43,8 @@ def export(
     If `write` is given, it is called with the converted head, and this function writes nothing
     itself.
     """
+    # `readings` lists the possible meanings of the head's config. If the caller has a target, it
+    # has already tried each meaning by drafting, and has kept only the best.
     require(
         len(head.readings) == 1,
         f"the config of {head.name} can be read in several ways; give --base-model-path, and each "
@@ -90,6 +92,8 @@ def _embedding_scale(head: StoredHead, target: Architecture | None) -> float:
         return 1.0
     if "embedding_scale" in head.provenance:
         return float(head.provenance["embedding_scale"])
+    # The scale was not recorded. Only targets with a vocabulary as large as Gemma's scale their
+    # embeddings, so for a smaller one the scale must be 1.
     require(
         head.config.vocab_size < _MIN_GEMMA_VOCAB_SIZE,
         f"{head.name} does not record whether its target scales the embeddings; "

@@ -21,7 +21,11 @@ class FeatureStatistics:
     """A sample of a head's inputs, which `Head.initialize` and `Head.weight_scales` are given."""
 
     features: Tensor
-    """The target's features `[tokens, (taps + 1) * hidden]` at some tokens of the training data."""
+    """The target's features `[tokens, (taps + 1) * hidden]` at some tokens of the training data.
+
+    The taps are the target's inner layers that the head reads. Their hidden states come first, and
+    then the target's last hidden state.
+    """
     embedding_rms: Tensor
     """The root mean square of the embeddings of some training tokens, as a scalar."""
 

@@ -7,7 +7,7 @@ needs no code to store them.
 
 import dataclasses
 import json
-from inspect import get_annotations
+from inspect import get_annotations, signature
 from typing import Any
 
 import torch
@@ -76,11 +76,11 @@ class HeadKind:
             return fields
 
         plugin_values = self._new_plugin_values(fields)
-        takes_taps = "taps" in registry.accepted_options(self.cls.new_fields, {"taps": ()})
+        takes_taps = "taps" in signature(self.cls.new_fields).parameters
         if takes_taps:
-            # The base class stores the taps (the target layers that the head reads) under its own
-            # key, and sizes its layers by them. So they go through its `new_fields`, which is
-            # called again.
+            # The taps are the target's layers that the head reads. The plug-in may choose them by
+            # `plugin_values`, which were not known before the first call of `new_fields`. The base
+            # class stores the taps and sizes its layers by them, so it is called again with them.
             default_taps = plugin_values.pop("taps", ())
             options["taps"] = self._resolve_taps(target, options, default_taps, plugin_values)
             fields = self.cls.new_fields(target, **options)
@@ -131,13 +131,15 @@ class HeadKind:
         """Return the values of the plug-in's own fields in a new head.
 
         Each value is taken from the first of these that has it: the arguments written in --head,
-        the `fields` that the class's `new_fields` returned, and the defaults of its `Config`.
+        the `fields` that the class's `new_fields` returned, and the defaults of its `Config`. A
+        field without a default is included only if --head sets it.
         """
         values = {}
         for name, default in self._plugin_defaults.items():
             if default is dataclasses.MISSING:
-                continue
-            # `taps` is never taken from `fields`, because `_resolve_taps` needs its default.
+                continue  # The caller keeps `fields`, so any value that is there is not lost.
+            # The value for `taps` is what `_resolve_taps` falls back on if --taps is not given. So
+            # it must be the default of the plug-in's `Config`, even if `fields` has another.
             values[name] = default if name == "taps" else fields.get(name, default)
         return values | registry.written_arguments("head", self.name)
 

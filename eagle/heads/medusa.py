@@ -89,7 +89,7 @@ class MedusaHead(StepHead):
 
     Config = MedusaConfig
     drafter_name = "medusa"
-    feature_weight = None
+    feature_weight = None  # The head does not predict hidden states, so it has no loss on them.
     reads_tokens = False
     packs_linear_layers = True
 
@@ -114,7 +114,11 @@ class MedusaHead(StepHead):
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
         """Return factors that match each block's input and output to the features' magnitude."""
-        factor = statistics.std[:, None] / channel_rms(statistics.features)
+        # A weight is [outputs, inputs]. Its inputs are brought to magnitude 1, and its outputs to
+        # the size by which the features vary.
+        input_scale = channel_rms(statistics.features)
+        output_scale = statistics.std[:, None]
+        factor = output_scale / input_scale
         modules = self.blocks.named_modules(prefix="blocks")
         return {path: factor for path, module in modules if isinstance(module, nn.Linear)}
 
@@ -144,8 +148,8 @@ class MedusaHead(StepHead):
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         """Return the tensors under vLLM's names.
 
-        vLLM calls a shared output layer `lm_head`. It stores a draft vocabulary as a list of target
-        ids, not as offsets.
+        vLLM calls a shared output layer `lm_head`. If the head drafts only some tokens, vLLM
+        expects their ids in the tensor `TOKEN_MAP`.
         """
         tensors = {}
         for name, weight in weights.items():

@@ -82,7 +82,7 @@ class MlpHead(StepHead):
 
     Config = MlpConfig
     drafter_name = "mlp"
-    feature_weight = None
+    feature_weight = None  # The head does not predict hidden states, so it has no loss on them.
     packs_linear_layers = True
 
     def __init__(self, config: MlpConfig) -> None:
@@ -108,11 +108,14 @@ class MlpHead(StepHead):
             nn.init.normal_(layer.weight, std=width**-0.5)
 
         # In the published formula, each level multiplies the state by `state_weight`. That weight
-        # is chosen so that half of the last level's variance still comes from the target. The norm
-        # cancels any common factor, so here the state is left unscaled, and the token's weight is
-        # divided by `state_weight` instead.
+        # is chosen so that half of the last level's variance still comes from the target.
         state_weight = 0.5 ** (0.5 / config.levels)
-        self._token_weight = math.sqrt((1 - state_weight**2) * width / 2) / state_weight
+        # The token supplies the rest of the variance. Its embedding starts with a variance of
+        # 1 / width, which `width / 2` raises to the 1/2 of a normalized input state.
+        published_token_weight = math.sqrt((1 - state_weight**2) * width / 2)
+        # The norm cancels any common factor. So here the state is left unscaled, and the token's
+        # weight is divided by `state_weight` instead.
+        self._token_weight = published_token_weight / state_weight
 
     def project(self, features: Tensor) -> Tensor:
         """Normalize the target's last hidden state to a mean square of 1/2, if the config asks."""

@@ -54,7 +54,7 @@ def _files_to_upload(folder: Path) -> dict[str, Path | bytes]:
     # Opening a head checks that it is complete. A plug-in cannot be opened without its code.
     if not plugin_of(str(folder)):
         require(not holds_mtp_head(folder), f"{folder} is a whole target; use `hf upload`")
-        StoredHead(str(folder), None)
+        StoredHead(str(folder), target=None)
 
     files: dict[str, Path | bytes] = {shard.name: shard for shard in shards}
     if len(shards) > 1:
@@ -70,8 +70,9 @@ def _files_to_upload(folder: Path) -> dict[str, Path | bytes]:
 
 
 def _shareable_config(fields: Fields) -> Fields:
-    """Return `fields` with local paths under `OWN_KEY` and `_name_or_path` cut to base names."""
+    """Return the config `fields` with each local path cut down to its last component."""
     shareable = dict(fields)
+    # These two keys can hold paths. `OWN_KEY` holds our record of how the head was trained.
     for key in (OWN_KEY, "_name_or_path"):
         if key in fields:
             shareable[key] = without_paths(fields[key])

@@ -45,19 +45,19 @@ class StepHead(PackedHead):
 
     @abstractmethod
     def forward(self, tokens: Tensor, embeddings: Tensor, state: Tensor, level: int) -> Tensor:
-        """Read one more token in each draft, and return the new state `[rows, n, width]`.
+        """Read one more token in each draft, and return the new state `[rows, drafts, width]`.
 
-        `tokens` `[rows, n]` are the ids, and `embeddings` `[rows, n, hidden]` are the target's
-        embeddings of them. At `level` 0, the token is the tree's root, and `state` is the result
-        of `project`. At a deeper level, `state` is what this method returned one level above.
-        The new state must predict the token that follows `tokens`.
+        `tokens` `[rows, drafts]` are the ids, and `embeddings` `[rows, drafts, hidden]` are the
+        target's embeddings of them. At `level` 0, the token is the tree's root, and `state` is the
+        result of `project`. At a deeper level, `state` is what this method returned one level
+        above. The new state must predict the token that follows `tokens`.
         """
 
     def readout(self, state: Tensor, level: int) -> Tensor:
-        """Turn the result of `forward` into the vectors `[rows, n, width]` for the output layer.
+        """Turn the result of `forward` into the output layer's input `[rows, drafts, width]`.
 
-        The target's output layer reads `config.target_hidden_size` numbers. By default the
-        readout is the state itself.
+        If the head uses the target's output layer, `width` must be `config.target_hidden_size`. By
+        default the readout is the state itself.
         """
         return state
 
@@ -70,7 +70,11 @@ class StepHead(PackedHead):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        """Run a draft from every position of the text at once, and yield each level's `readout`."""
+        """Run a draft from every position of the text at once, and yield each level's `readout`.
+
+        Other heads use `starts` to skip the drafts that no loss reads. Without attention a draft is
+        cheap, so this head runs them all. It has no use for the attention function `causal` either.
+        """
         state = self.project(features)
         for level in range(levels):
             if level > 0:

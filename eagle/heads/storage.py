@@ -7,6 +7,10 @@ tensors are compared with those of an empty head. No weight is read until the he
 A *layout* is one project's way of naming a head's tensors and config keys. Some projects' configs
 are ambiguous, and each possible meaning of such a config is called a *reading*. A head's *taps* are
 the target's layers whose hidden states it reads.
+
+A head may draft only some of the target's tokens, its *draft vocabulary*. Two tensors of its file
+then say which. `d2t` (draft to target, named by `OFFSETS`) holds the offset from each draft id to
+its target id. `t2d` (named by `MEMBERS`) is a mask of the target ids that the head can draft.
 """
 
 import copy
@@ -43,8 +47,9 @@ from eagle.utils.records import read_config
 FORMAT_VERSION = 1
 BUNDLED_HEAD = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
 
-# `trained_length` is never less than this. That length may become the limit on how much text the
-# head reads, and a tighter limit would cost more acceptance than it gains.
+# The engine may limit a head's context to the length of the texts that the head was trained on.
+# That length counts as at least this many tokens. With a shorter limit, the lost context would
+# lower acceptance more than the unfamiliar length does.
 _MIN_TRAINED_LENGTH = 512
 _log = logging.getLogger(__name__)
 
@@ -105,7 +110,7 @@ class StoredHead:
         self._parse_first_valid_reading()
         self._check_tensors()
         self.vocabulary = self._layout.vocabulary
-        if self._needs_offsets:
+        if self._needs_d2t:  # The draft vocabulary must still be read from the file.
             self.vocabulary = self._read_vocabulary()
 
     # What is known of the head without loading it.
@@ -240,7 +245,7 @@ class StoredHead:
         return tensor
 
     def _read_vocabulary(self) -> Tensor:
-        """Read d2t, check it, and return the target id of each logit."""
+        """Return the target id of each logit, from the offsets in d2t. Check them against t2d."""
         offsets = self._read_tensor(OFFSETS).long()
         ids = torch.arange(len(offsets)) + offsets
         require(
@@ -335,8 +340,8 @@ class StoredHead:
         self.config.taps_in(target)  # This raises an error if a tap is not a layer of the target.
 
     @property
-    def _needs_offsets(self) -> bool:
-        """Whether the head has a draft vocabulary whose ids must be read from the d2t tensor."""
+    def _needs_d2t(self) -> bool:
+        """Whether the head has a draft vocabulary, and the adapter has not supplied its ids."""
         has_draft_vocabulary = self.config.draft_vocab_size < self.config.vocab_size
         return has_draft_vocabulary and self._layout.vocabulary is None
 
@@ -361,7 +366,8 @@ class StoredHead:
         # If the head's width differs from the target's, the file must hold its own embeddings.
         if EMBEDDINGS in names or config.embedding_size != config.target_hidden_size:
             shapes.setdefault(EMBEDDINGS, (config.vocab_size, config.embedding_size))
-        if OFFSETS in names or self._needs_offsets:
+        # A draft vocabulary has an offset for each draft id, and a mask entry for each target id.
+        if OFFSETS in names or self._needs_d2t:
             shapes[OFFSETS] = (config.draft_vocab_size,)
         if MEMBERS in names:
             shapes[MEMBERS] = (config.vocab_size,)
@@ -373,9 +379,10 @@ class StoredHead:
         shapes = {}
         for name, stored_name in layout.names.items():
             shape = self._checkpoint.shapes[stored_name]
-            if name in layout.rows:
+            if name in layout.rows:  # Only the listed rows of this tensor are read.
                 shape = (len(layout.rows[name]), *shape[1:])
             shapes[stored_name] = shape
+        # These tensors come from separate files. The checkpoint has no name for them, so use ours.
         for name, tensor in layout.tensors.items():
             shapes[name] = tuple(tensor.shape)
         return shapes

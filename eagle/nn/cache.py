@@ -3,6 +3,10 @@
 A forward pass writes its tokens' keys and values to scratch slots, which follow each row's
 committed text. Each token attends to that text, and to the scratch slots that the tree's mask
 shows it. A later commit keeps the slots of the accepted path.
+
+A *plane* holds one layer's keys, or one layer's values. Layers with the same `kv_heads` and
+`head_dim` keep their planes in one tensor, and that pair of sizes is the tensor's name. The *span*
+is the number of slots that attention covers in each row, counting committed and scratch slots.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -54,17 +58,20 @@ class AttentionLayers:
         for shape in shapes:
             name = (shape.kv_heads, shape.head_dim)
             next_plane = self.planes.setdefault(name, 0)
-            if shape.reads is None:
+            reused_layer = shape.reads  # A layer may reuse an earlier layer's keys and values.
+            if reused_layer is None:
                 self.places.append((name, next_plane))
                 self.planes[name] = next_plane + 2
             else:
-                self.places.append(self.places[shape.reads])
+                self.places.append(self.places[reused_layer])
 
     @property
     def numbers_per_token(self) -> int:
         """How many numbers all the layers together cache for one token."""
+        # Keys and values are separate planes, so `num_planes` counts both.
         return sum(
-            kv_heads * head_dim * planes for (kv_heads, head_dim), planes in self.planes.items()
+            kv_heads * head_dim * num_planes
+            for (kv_heads, head_dim), num_planes in self.planes.items()
         )
 
     @staticmethod
@@ -90,14 +97,16 @@ class KVCache(SlotCache):
         super().__init__(store, rows, like.device)
         self.layers = AttentionLayers.of(shape) if isinstance(shape, Architecture) else shape
         self._attention = attention
-        for name, planes in self.layers.planes.items():
+        # Asking the store for a tensor creates it there, if no other cache has done so yet.
+        for name, num_planes in self.layers.planes.items():
             kv_heads, head_dim = name
-            store.tensor(name, planes, like.new_empty(0, kv_heads, 0, head_dim))
+            store.tensor(name, num_planes, like.new_empty(0, kv_heads, 0, head_dim))
 
     @property
     def tensors(self) -> list[Tensor]:
         """The store's tensors, each of which is [pages, planes, kv_heads, PAGE, head_dim]."""
-        return [self.store.tensors[name] for name in self.layers.planes]
+        tensor_names = self.layers.planes.keys()
+        return [self.store.tensors[name] for name in tensor_names]
 
     def place_of(self, layer: int) -> tuple[Tensor, int]:
         """Return a layer's tensor, and the plane of its keys. Its values are in the next plane."""
@@ -111,8 +120,8 @@ class KVCache(SlotCache):
     def extend(self, counts: Sequence[int]) -> Iterator[tuple[slice, "CachedAttention"]]:
         """Append `counts[row]` tokens of a right-padded text to each row, a chunk at a time.
 
-        Each item is a slice of the text's token axis, and the attention for that chunk. The caller
-        must run its model on the chunk before it asks for the next item, which commits the chunk.
+        Each item is a slice of the text's token axis, and the attention for that chunk. Asking for
+        the next item commits the chunk, so the caller must run its model on the chunk first.
         """
         return ((columns, self.attention(mask)) for columns, mask in self.chunks(counts))
 
@@ -146,17 +155,19 @@ class CachedAttention:
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
         """Put a layer's new keys and values [rows, kv_heads, tokens, head_dim] in scratch slots."""
-        tensor, plane = self.cache.place_of(layer)
-        self.layout.write(tensor, plane, key)
-        self.layout.write(tensor, plane + 1, value)
+        tensor, key_plane = self.cache.place_of(layer)
+        value_plane = key_plane + 1
+        self.layout.write(tensor, key_plane, key)
+        self.layout.write(tensor, value_plane, value)
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
         """Return a layer's keys and values [rows, kv_heads, span, head_dim], old and new."""
-        tensor, plane = self.cache.place_of(layer)
-        return self.layout.read(tensor, plane), self.layout.read(tensor, plane + 1)
+        tensor, key_plane = self.cache.place_of(layer)
+        value_plane = key_plane + 1
+        return self.layout.read(tensor, key_plane), self.layout.read(tensor, value_plane)
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Attend from `query` [rows, heads, tokens, head_dim] to the result of `read`."""
+        """Attend from `query` [rows, heads, tokens, head_dim] to the cached `keys` and `values`."""
         shape = self.cache.layers.shapes[layer]
         group_size = query.shape[1] // keys.shape[1]
 
@@ -171,6 +182,7 @@ class CachedAttention:
             values = F.pad(values, (0, 0, 0, 1))
             mask = _with_sink_scores(mask, shape.sinks, group_size)
 
+        # cuDNN is slow to plan each new shape, so it is allowed only if the shapes are fixed.
         with nullcontext() if self._has_fixed_shapes else without_cudnn():
             output = F.scaled_dot_product_attention(grouped_query, keys, values, mask)
         return output.unflatten(2, (group_size, -1)).flatten(1, 2)

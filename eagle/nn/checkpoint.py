@@ -184,6 +184,7 @@ class Checkpoint:
 
     @cached_property
     def _fingerprint(self) -> str:
+        """A hash of only each tensor's first row, which is quick and still tells models apart."""
         hasher = hashlib.sha256()
         for name in sorted(self.shapes):
             first_row = self.read(name, rows=1)
@@ -261,6 +262,7 @@ class CheckpointView(Checkpoint):
         """`sources` maps each tensor of this view to a tensor of `stored` that it is made from."""
         self.folder = stored.folder
         self._stored = stored
+        # The stamps are the files' sizes and times at opening, by which a rewrite is noticed.
         self._stamps = stored._stamps
         self._files = {name: stored._files[source] for name, source in sources.items()}
 

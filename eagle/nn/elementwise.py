@@ -50,9 +50,13 @@ class ElementwiseOps(NamedTuple):
     """One implementation of each operation. `PLAIN_OPS` is the reference implementation."""
 
     rotate: Callable[[Tensor, Tensor, Tensor], Tensor]
+    """`rotate(heads, cos, sin)` applies RoPE to queries or keys."""
     gate: Callable[[Tensor], Tensor]
+    """`gate(gate_up)` splits its input into halves, and returns `silu(first) * second`."""
     add_and_norm: Callable[[Tensor, Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
+    """`add_and_norm(hidden, update, weight, eps)` returns `hidden + update`, and its RMS norm."""
     cos_and_sin: Callable[[Tensor, Tensor, float, torch.dtype], tuple[Tensor, Tensor]]
+    """`cos_and_sin(positions, frequencies, amplitude, dtype)` returns the inputs for `rotate`."""
 
 
 PLAIN_OPS = ElementwiseOps(_rotate, _gate, _add_and_norm, _cos_and_sin)

@@ -66,18 +66,21 @@ def locate(name: str, only: _TensorFilter | None = None) -> Path:
     return folder
 
 
-def _from_the_hub(name: str, only: _TensorFilter | None) -> Path:
-    """Download a model, or bring its cached copy up to date, and return its folder."""
+def _from_the_hub(name: str, tensor_filter: _TensorFilter | None) -> Path:
+    """Download a model, or bring its cached copy up to date, and return its folder.
+
+    With `tensor_filter`, only the shards that hold a tensor whose name it accepts are needed.
+    """
     repository, _, named_revision = name.partition("@")
     revision = named_revision if named_revision else None
     cached = None
     try:
-        cached = _cached_folder(repository, revision, needs_all_weights=only is None)
+        cached = _cached_folder(repository, revision, needs_all_weights=tensor_filter is None)
         if cached and huggingface_hub.is_offline_mode():
             return cached
         # With a cached copy there is usually nothing to fetch, and progress bars would be noise.
         with disable_progress_bars() if cached else nullcontext():
-            return _download(repository, revision, only)
+            return _download(repository, revision, tensor_filter)
     except HFValidationError:
         raise EagleError(f"{name} is not a folder, nor a Hub id like owner/model") from None
     except EagleError:
@@ -110,7 +113,7 @@ def _cached_folder(
     return None
 
 
-def _download(repository: str, revision: str | None, only: _TensorFilter | None) -> Path:
+def _download(repository: str, revision: str | None, tensor_filter: _TensorFilter | None) -> Path:
     """Fetch the small files, and then the weights that are needed. Return their folder."""
     try:
         config = huggingface_hub.hf_hub_download(repository, _MODEL_CONFIG, revision=revision)
@@ -119,10 +122,10 @@ def _download(repository: str, revision: str | None, only: _TensorFilter | None)
     folder = Path(config).parent
 
     _fetch(repository, folder, _SMALL_FILES)
-    if only is no_tensor:
+    if tensor_filter is no_tensor:
         return folder
-    if only and (folder / INDEX).exists():
-        shards = {file for name, file in weight_map(folder / INDEX).items() if only(name)}
+    if tensor_filter and (folder / INDEX).exists():
+        shards = {file for name, file in weight_map(folder / INDEX).items() if tensor_filter(name)}
         _fetch(repository, folder, [glob.escape(shard) for shard in shards])
         return folder
 
@@ -137,8 +140,9 @@ def _download(repository: str, revision: str | None, only: _TensorFilter | None)
 def _fetch_first_format(repository: str, folder: Path, choices: Sequence[str]) -> None:
     """Fetch the first of the weight files `choices` that a repository has, or its shards."""
     for choice in choices:
-        # Any index was downloaded with `_SMALL_FILES`, so its shards are known. For any other
-        # choice, the file is requested, and exists afterwards only if the repository has it.
+        # A choice is either an index of shards or a single weight file. An index came with the
+        # small files, so its shards are known. A single file is simply requested, and exists
+        # afterwards only if the repository has it.
         files = weight_files(folder, [choice])
         if not files:
             files = [folder / choice]

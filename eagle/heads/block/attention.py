@@ -31,6 +31,7 @@ class CachedBlockAttention:
         for is_causal in set(config.causal):
             by_causality[is_causal] = cache.attention(causal_mask if is_causal else full_mask)
         self._by_layer = [by_causality[is_causal] for is_causal in config.causal]
+        # Both masks give the slots the same positions, so any layer's will do.
         self.positions = self._by_layer[0].positions
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

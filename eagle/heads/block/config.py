@@ -52,10 +52,10 @@ class BlockConfig(EagleConfig):
     mask_token_id: int
     """The token whose embedding fills the slots after the root."""
     sample_from_anchor: bool
-    """Whether each slot guesses the token after it. The root's slot then drafts level 0.
+    """Whether the root's slot drafts the first level. "Anchor" here is another word for root.
 
-    If not, each mask's slot guesses the token that the mask hides, and the root's slot drafts
-    nothing.
+    If so, slot i guesses the token that belongs in slot i + 1. If not, each mask's slot guesses the
+    token that the mask hides, and the root's slot drafts nothing.
     """
     causal: tuple[bool, ...]
     """For each layer, whether attention within the block is causal."""
@@ -187,7 +187,7 @@ def default_taps(num_target_layers: int, num_taps: int) -> list[int]:
     else:
         first = 1
         last = num_target_layers - 3
-        outputs = [round(first + n * (last - first) / (num_taps - 1)) for n in range(num_taps)]
+        outputs = [round(first + i * (last - first) / (num_taps - 1)) for i in range(num_taps)]
     return [layer + 1 for layer in outputs]
 
 

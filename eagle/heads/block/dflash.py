@@ -58,11 +58,11 @@ class DFlashHead(PackedHead):
 
     Config: ClassVar[type[HeadConfig]] = BlockConfig
     drafter_name = "dflash"
-    feature_weight = None
+    feature_weight = None  # The head does not predict hidden states, so it has no loss on them.
     always_trains_output_layers = False
     packs_linear_layers = True
-    capturable = True
-    draws_anchors = True
+    capturable = True  # A CUDA graph can replay the head's drafting.
+    draws_anchors = True  # Training runs blocks only at some random positions, called anchors.
     ops = PLAIN_OPS
 
     method: ClassVar[str] = "dflash"
@@ -98,10 +98,11 @@ class DFlashHead(PackedHead):
         self._target_mask_embedding = embed(torch.tensor(self.config.mask_token_id))
 
     def context(self, features: Tensor, positions: Tensor) -> list[KeysAndValues]:
-        """Return each layer's keys and values for the text's `features` [rows, n, width].
+        """Return each layer's keys and values for the text's `features` [rows, tokens, width].
 
         Every layer projects the same fused vectors, so the text never passes through a layer.
         """
+        # The features end with the target's last hidden state, which this head does not read.
         tap_states = features[..., : -self.config.target_hidden_size]
         fused = self.hidden_norm(self.fc(tap_states))
         rotation = self._rope.at(positions, fused.dtype, self.ops)
@@ -141,16 +142,19 @@ class DFlashHead(PackedHead):
         A path state is what the head remembers of the tokens above a node. `blocks` is the result
         of `forward`, and `roots` [rows, blocks] holds the roots' token ids.
         """
+        # Plain DFlash remembers nothing, so its path state has a width of 0.
         return blocks[:, :, 0, :0]
 
     def follow(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
         """Advance each path by one token, and return the bias's input and the new path state.
 
-        `previous` [rows, n] holds those tokens. `slot` [rows, n or 1, hidden] is the state of the
-        slot that guesses the token after them. The bias's input is [rows, n, rank], and
+        `previous` [rows, nodes] holds those tokens. `slot` [rows, nodes or 1, hidden] is the state
+        of the slot that guesses the token after them. The bias's input is [rows, nodes, rank], and
         `bias_weight` turns it into logits.
         """
-        return path_state, path_state
+        # Plain DFlash has no bias and remembers nothing, so both results have a width of 0.
+        empty_bias_input = path_state
+        return empty_bias_input, path_state
 
     def guess(
         self, slot: Tensor, logits: Tensor, previous: Tensor, bias_input: Tensor, ids: Tensor | None
@@ -174,7 +178,11 @@ class DFlashHead(PackedHead):
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
-        """Run a block at each column in `starts`, all in one pass, and yield their levels."""
+        """Run many blocks in one training pass, and yield the output layer's input for each level.
+
+        The training texts lie end to end in `tokens` [rows, columns]. `starts` is a boolean mask of
+        the same shape. Each true column is an *anchor*, whose token is the root of one block.
+        """
         config = self.config
         packing = Packing.of(causal, tokens)
         token_ids = tokens.flatten()
@@ -185,26 +193,31 @@ class DFlashHead(PackedHead):
         context = self.context(features.flatten(0, 1)[None], positions[None])
         attend = AnchoredAttention(config, packing, anchors_on_cpu, context)
         root_embeddings = embeddings.flatten(0, 1)[None, anchors]
-        blocks = self(root_embeddings, attend, packing.run)
+        # `packing.run` calls a layer, with gradient checkpointing if that is turned on.
+        blocks = self(root_embeddings, attend, run_layer=packing.run)  # [1, anchors, slots, hidden]
 
         path_state = self.first_state(blocks, token_ids[None, anchors])
-        # Each of the last `config.levels` slots drafts one level. The root's slot is among them
-        # only with `sample_from_anchor`.
+        # Each of the last `config.levels` slots drafts one level. Depending on the config, those
+        # are all the slots, or all but the root's.
         slots_by_level = blocks[:, :, -config.levels :].unbind(2)
         for level, slot in enumerate(slots_by_level[:levels]):
             columns = anchors + level
             # A draft may run past the end of its text. No loss reads what it guesses there.
             previous = token_ids[None, columns.clamp(max=len(token_ids) - 1)]
             bias_input, path_state = self.follow(slot, previous, path_state)
+            # Training multiplies the first part by the output layer and the second by
+            # `bias_weight`, and adds the two products to get the logits.
             readout = torch.cat([slot * config.output_multiplier, bias_input], -1)
             yield scatter_readouts(readout[0], columns, tokens, level)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
         store = drafter.pages.store()
-        cache = KVCache(self.config.shape, rows, store, drafter.like, drafter.attention)
+        dtype_and_device = drafter.like
+        cache = KVCache(self.config.shape, rows, store, dtype_and_device, drafter.attention)
         return BlockDrafting(self, drafter, cache)
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
+        # The features end with the target's last hidden state, which `fc` does not read.
         tap_states = statistics.features[:, : -self.config.target_hidden_size]
         return {"fc": 1 / channel_rms(tap_states)}
 
@@ -234,6 +247,8 @@ class DFlashHead(PackedHead):
             rope_scaling=rope_scaling,
             num_layers=num_layers,
         )
+        # Those fields describe Llama layers, but a new block head has Qwen3's for any target.
+        # Qwen3's config does not derive head_dim from the other sizes, so it is written out.
         del layer["architectures"]
         layer["model_type"] = "qwen3"
         layer["head_dim"] = target.hidden_size // target.heads
@@ -302,13 +317,18 @@ class BlockDrafting(StaticDrafting):
         self.start_at(roots[..., None])
 
     def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
-        """Cache the keys and values of `features`, and return the roots' ids as [rows, 1, 1]."""
+        """Cache the keys and values of `features`, and return the roots' states [rows, 1, 1].
+
+        For a block head, a root's state is just its token id. `last` [rows, 1] is the index of each
+        row's root in `next_tokens`.
+        """
         rows, num_columns = next_tokens.shape
         mask = TreeMask.causal(rows, num_columns, last.device)
         self._write_context(features, self.cache.attention(mask))
         return take(next_tokens, last)[..., None]
 
     def start_at(self, states: Tensor) -> None:
+        """Reset the frontier to the roots. `states` [rows, 1, 1] holds their token ids."""
         self.states = states
         self._tokens = states[..., 0]
         self._level = 0
@@ -334,7 +354,8 @@ class BlockDrafting(StaticDrafting):
         bias_input, self._next_path_states = self._head.follow(
             slot, self._tokens, self._path_states
         )
-        return self._head.guess(slot, slot_logits, self._tokens, bias_input, self._drafter.ids)
+        draft_vocab_ids = self._drafter.ids
+        return self._head.guess(slot, slot_logits, self._tokens, bias_input, draft_vocab_ids)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         if self._next_path_states is None:
@@ -369,11 +390,12 @@ class BlockDrafting(StaticDrafting):
     def _run_block(self) -> _DraftedBlock:
         """Run each row's block, and set the roots' path states."""
         config = self._head.config
-        roots = self.states[..., 0]
-        blocks = self._head(self._drafter.embed(roots), CachedBlockAttention(config, self.cache))
+        roots = self.states[..., 0]  # For a block head, a root's state is just its token id.
+        attend = CachedBlockAttention(config, self.cache)
+        blocks = self._head(self._drafter.embed(roots), attend)  # [rows, 1, slots, hidden]
         self._path_states = self._head.first_state(blocks, roots)
 
-        slots = blocks[:, 0, -config.levels :]
+        slots = blocks[:, 0, -config.levels :]  # Each of these slots drafts one level.
         output_layer = self._drafter.output_layers[0]
         logits = output_layer(slots) * config.output_multiplier
         return _DraftedBlock(slots, soft_capped(logits, config.soft_cap))

@@ -68,8 +68,10 @@ class _Convolution(nn.Module):
 
         # The first axis holds the input's kernel and then the output's.
         self.base_kernel = nn.Parameter(torch.zeros(2, config.conv_kernel_size, hidden_size))
-        num_groups = self.base_kernel.numel() // self._group_size
-        self.kernel_projection = nn.Linear(hidden_size, num_groups, bias=False)
+        # Each slot computes corrections to all of `base_kernel`. Every `_group_size` neighbouring
+        # channels share one correction.
+        num_corrections = self.base_kernel.numel() // self._group_size
+        self.kernel_projection = nn.Linear(hidden_size, num_corrections, bias=False)
 
     def forward(self, hidden: Tensor, sublayer: Sublayer) -> Tensor:
         """Run `sublayer` between the two convolutions, whose kernels both depend on `hidden`."""
@@ -111,6 +113,7 @@ class DFlash2Head(DFlashHead):
 
     Config = DFlash2Config
     method = "dflash2"
+    # A slot's candidates are picked by the raw logits, before the selector's bias is added.
     ranks_without_bias = True
     own_keys = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
@@ -122,7 +125,7 @@ class DFlash2Head(DFlashHead):
         self.candidate_selector = _Selector(config)
 
     def follow(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the selector's query for the tokens `previous`. The selector keeps no state."""
+        """Return A[p] * W h for each token p of `previous`, and `path_state` unchanged."""
         selector = self.candidate_selector
         query = selector.predecessor_codebook[previous] * selector.hidden_projection(slot)
         return query, path_state
@@ -130,7 +133,11 @@ class DFlash2Head(DFlashHead):
     def guess(
         self, slot: Tensor, logits: Tensor, previous: Tensor, bias_input: Tensor, ids: Tensor | None
     ) -> Guess:
-        """Take the slot's likeliest tokens, and rescore them for each node of the level."""
+        """Take the slot's likeliest tokens, and rescore them for each node of the level.
+
+        `bias_input` [rows, nodes, rank] is A[p] * W h, which `follow` has computed from `slot` and
+        `previous`. `ids` would list a reduced vocabulary, which DFlash 2 never has.
+        """
         num_candidates = min(self.config.selector_top_k, logits.shape[2])
         candidate_logits, candidates = logits.topk(num_candidates)  # [rows, 1, candidates]
 

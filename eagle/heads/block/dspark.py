@@ -84,7 +84,11 @@ class _MarkovHead(nn.Module):
             self.joint_proj = nn.Linear(2 * rank + hidden_size, 3 * rank)
 
     def forward(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the input [rows, n, rank] of `markov_w2`, and the new path state."""
+        """Return the input [rows, nodes, rank] of `markov_w2`, and the new `path_state`.
+
+        `previous` [rows, nodes] holds each node's token p. `path_state` is the state of the `rnn`
+        variant's cell. The other variants return it unchanged.
+        """
         embedded = self.markov_w1(previous).to(slot.dtype)
         slot = slot.expand(*previous.shape, -1)
 
@@ -133,14 +137,20 @@ class DSparkHead(DFlashHead):
         self.confidence_head = _ConfidenceHead(config) if config.enable_confidence_head else None
 
     def first_state(self, blocks: Tensor, roots: Tensor) -> Tensor:
-        """Return the recurrent cell's first state. The other Markov heads keep no state."""
+        """Return the first state of the `rnn` variant's cell. The other variants keep no state.
+
+        `blocks` [rows, blocks, slots, hidden] holds the slots' states, and `roots` [rows, blocks]
+        the roots' tokens.
+        """
         if self.markov_head is None or self.config.markov_head_type != "rnn":
             return super().first_state(blocks, roots)
 
         path_state = blocks.new_zeros(*roots.shape, self.config.markov_rank)
-        if not self.config.sample_from_anchor:
+        root_slot_drafts = self.config.sample_from_anchor
+        if not root_slot_drafts:
             # The cell takes a step on the root's slot too, although that slot drafts nothing.
-            _, path_state = self.follow(blocks[:, :, 0], roots, path_state)
+            root_slots = blocks[:, :, 0]
+            _, path_state = self.follow(root_slots, roots, path_state)
         return path_state
 
     def follow(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,7 +161,12 @@ class DSparkHead(DFlashHead):
     def guess(
         self, slot: Tensor, logits: Tensor, previous: Tensor, bias_input: Tensor, ids: Tensor | None
     ) -> Guess:
-        """Add the Markov bias to the slot's logits, and cap the result by the confidence."""
+        """Add the Markov head's term to the slot's logits, and cap the result by the confidence.
+
+        `previous` [rows, nodes] holds each node's token p. `bias_input` is W1[p], or its `gated` or
+        `rnn` variant. `ids` holds the target's token id for each logit, or is None if logit i
+        belongs to token i.
+        """
         if self.markov_head is not None:
             logits = logits + self.markov_head.markov_w2(bias_input)
         guess = super().guess(slot, logits, previous, bias_input, ids)
@@ -166,7 +181,10 @@ class DSparkHead(DFlashHead):
         return Guess(guess.log_probabilities + log_factor, ids)
 
     def confidence(self, slot: Tensor, previous: Tensor) -> Tensor:
-        """Return the logit [rows, n, 1] of the chance that this slot's draft is accepted."""
+        """Return the logit [rows, nodes, 1] of the chance that this slot's draft is accepted.
+
+        `previous` [rows, nodes] holds each node's token p.
+        """
         assert self.confidence_head is not None
         inputs = [slot.expand(*previous.shape, -1)]
         if self.markov_head is not None and self.config.confidence_head_with_markov:
@@ -184,11 +202,11 @@ class DSparkHead(DFlashHead):
             self.confidence_head.requires_grad_(self.reads_acceptance)
 
     def terms(self, level: Level) -> Tensors:
-        """Return the confidence head's cross-entropy against the true chance of acceptance."""
+        """Return an extra loss: the confidence's cross-entropy against the chance of acceptance."""
         if level.acceptance is None:
             return {}
-        # `level.state` holds the slot's state times `output_multiplier`, followed by the input of
-        # the Markov bias. This recovers the slot's state.
+        # `level.state` holds the slot's state times `output_multiplier`, followed by the Markov
+        # head's W1[p]. This recovers the slot's state.
         slots = level.state[:, : self.config.shape.hidden_size] / self.config.output_multiplier
         logits = self.confidence(slots, level.tokens)[:, 0].float()
         losses = F.binary_cross_entropy_with_logits(logits, level.acceptance, reduction="none")

@@ -48,10 +48,10 @@ class EagleHead(PackedHead):
 
     @abstractmethod
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
-        """Read one more token in each draft, and return the new state `[rows, n, width]`.
+        """Read one more token in each draft, and return the new state `[rows, drafts, state_size]`.
 
-        `embeddings` `[rows, n, hidden]` are those of the tokens. `state` is the result of
-        `project` at level 0, and otherwise what this method returned one level above. `attend`
+        `embeddings` `[rows, drafts, embedding_size]` are those of the tokens. `state` is the result
+        of `project` at level 0, and otherwise what this method returned one level above. `attend`
         lets each token see the text and its own draft, and gives the tokens' positions.
         """
 
@@ -70,9 +70,11 @@ class EagleHead(PackedHead):
     ) -> Iterator[Tensor]:
         """Yield each level's `readout`. As in decoding, a level reads the previous one's state.
 
-        Level 0 runs at every position of the text, because all drafts attend to its keys. The
-        deeper levels run only for the drafts that begin at `starts`.
+        `starts` [rows, columns] is a boolean mask over the positions (columns) of the text. Level 0
+        runs at every column, because all drafts attend to its keys. The deeper levels run only for
+        the drafts that begin where `starts` is true.
         """
+        # A row may hold several texts end to end. `causal` knows where each of them lies.
         packing = Packing.of(causal, tokens)
         num_columns = tokens.numel()
         all_columns = torch.arange(num_columns, device="cpu")
@@ -85,6 +87,7 @@ class EagleHead(PackedHead):
         for level in range(levels):
             # A draft may run past the end of its text. No loss reads what it guesses there.
             level_embeddings = embeddings[attend.columns.clamp(max=num_columns - 1)]
+            # This calls `forward`, with gradient checkpointing if that is turned on.
             state = packing.run(self, level_embeddings[None], state, attend)
             yield scatter_readouts(self.readout(state)[0], attend.columns, tokens, level)
 
@@ -95,9 +98,13 @@ class EagleHead(PackedHead):
             attend = attend.next_level(start_columns)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
-        """Return a `Drafting` with a key-value cache, which runs `forward` once for each level."""
+        """Return a `Drafting` with a key-value cache, which runs `forward` once for each level.
+
+        The cache grows as needed, so `capacity` is not used.
+        """
         store = drafter.pages.store()
-        cache = KVCache(self.config.shape, rows, store, drafter.like, drafter.attention)
+        dtype_and_device = drafter.like
+        cache = KVCache(self.config.shape, rows, store, dtype_and_device, drafter.attention)
         return EagleDrafting(self, drafter, cache)
 
     @classmethod
@@ -135,6 +142,7 @@ class EagleDrafting(StaticDrafting):
         self.start_at(last_of(torch.cat(chunk_states, 1), uncached.counts))
 
     def root_states(self, next_tokens: Tensor, features: Tensor, last: Tensor) -> Tensor:
+        """Run the accepted tokens, and return the state at each row's index `last` [rows, 1]."""
         rows, num_columns = next_tokens.shape
         mask = TreeMask.causal(rows, num_columns, last.device)
         states = self._run_level_zero(next_tokens, features, self.cache.attention(mask))
@@ -150,6 +158,7 @@ class EagleDrafting(StaticDrafting):
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         """Run the head on the new nodes, each of which attends to the text and its own path."""
+        # `below` turns the parents' attention mask into that of their children.
         self._mask = self._drafter.tree_ops.below(self._mask, parents, self._depth)
         embeddings = self._drafter.embed(tokens)
         attend = self.cache.attention(self._mask)
@@ -170,6 +179,6 @@ class EagleDrafting(StaticDrafting):
     def _run_level_zero(
         self, next_tokens: Tensor, features: Tensor, attend: CachedAttention
     ) -> Tensor:
-        """Run the head on the target's true features, and return its states [rows, n, width]."""
+        """Run the head on the target's true features, and return states [rows, tokens, width]."""
         embeddings = self._drafter.embed(next_tokens)
         return self._head(embeddings, self._head.project(features), attend)

@@ -99,12 +99,12 @@ class _WindowKeys(ConfigKeys):
     """The number of positions that a layer of the type sliding_attention sees."""
 
 
-# Reading.
+# The functions below read a config.
 
 
 def parse_eagle_config(fields: Fields, source: object) -> EagleConfig:
     """Check and return the sizes that every head with decoder layers has."""
-    _refuse_other_arithmetic(fields, source)
+    _refuse_unimplemented_keys(fields, source)
     shape = _parse_layers(_without_multimodal_rope(fields), source)
     sizes = _SizeKeys.read(fields, source)
 
@@ -152,7 +152,7 @@ def parse_windows(fields: Fields, num_layers: int, source: object) -> tuple[int 
     return tuple(window if kind == _SLIDING_ATTENTION else None for kind in layer_types)
 
 
-def _refuse_other_arithmetic(fields: Fields, source: object) -> None:
+def _refuse_unimplemented_keys(fields: Fields, source: object) -> None:
     """Refuse a config in which a key of `_NEUTRAL_VALUES` would change what the head computes."""
     all_fields = fields | nested_fields(fields)
     unsupported = []
@@ -198,7 +198,7 @@ def _parse_gemma4_layers(fields: Fields, source: object) -> Architecture:
     return replace(shape, is_gemma4=True, keys_are_values=bool(fields.get("attention_k_eq_v")))
 
 
-# Writing.
+# The functions below write a config.
 
 
 def new_layer_fields(

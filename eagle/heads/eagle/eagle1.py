@@ -50,9 +50,9 @@ class Eagle1Head(EagleHead):
     """The head of EAGLE-1 and EAGLE-2. It predicts the target's last hidden state one token ahead.
 
     It reads none of the target's inner layers, and has no output layer of its own. Its state is
-    `[rows, n, config.target_hidden_size]`, and goes straight into the target's output layer. A
-    subclass may override `project`, `forward`, `readout` or `terms`, and still inherits the
-    training pass and the cached drafting.
+    `[rows, tokens, config.target_hidden_size]`, and goes straight into the target's output layer. A
+    subclass may override `project`, `forward` or `readout`, or add loss terms in `terms`. It still
+    inherits the training pass and the cached drafting.
     """
 
     Config = Eagle1Config
@@ -69,8 +69,8 @@ class Eagle1Head(EagleHead):
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
         """Predict the target's last hidden state at each token, from its state at the one before.
 
-        `embeddings`, `state` and the result are all `[rows, n, hidden]`. `state` is the target's
-        true state at level 0, and the head's own prediction at deeper levels.
+        `embeddings`, `state` and the result are all `[rows, tokens, hidden]`. `state` is the
+        target's true state at level 0, and the head's own prediction at deeper levels.
         """
         joined = self.fc(torch.cat([embeddings, state], -1))
         return self.layers(joined, attend)
@@ -89,6 +89,8 @@ class Eagle1Head(EagleHead):
 
         scales = {"fc": output_scale / fc_input_scale}
         for index in range(len(self.layers)):
+            # The first layer has no norm before attention, so its input has the features' scale.
+            # Any later layer gets the same factor.
             scales[f"layers.{index}.self_attn.qkv_proj"] = 1 / feature_std
             scales[f"layers.{index}.self_attn.o_proj"] = output_scale
             # A norm has already divided the MLP's input by its root mean square.

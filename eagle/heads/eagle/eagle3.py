@@ -91,7 +91,7 @@ class Eagle3Config(EagleConfig):
 
 
 class _Eagle3Switches(ConfigKeys):
-    """EAGLE-3's switches, which may stand at the top of config.json or in its `eagle_config`."""
+    """EAGLE-3's switches, which may be at the top level of config.json or in its `eagle_config`."""
 
     use_aux_hidden_state: Switch = True
     """Whether the head has taps. Without them, it reads the last hidden state."""
@@ -108,7 +108,7 @@ class _Eagle3Switches(ConfigKeys):
 
 
 class _Eagle3Keys(ConfigKeys):
-    """EAGLE-3's keys that are read only at the top of config.json."""
+    """EAGLE-3's keys that count only at the top level of config.json, not in `eagle_config`."""
 
     eagle_aux_hidden_state_layer_ids: LayerNumbers | None = None
     """The target's layers whose inputs the head reads. By default they are `default_taps`."""
@@ -127,7 +127,7 @@ class _FusionLayer(nn.Module):
         self.norm_before_residual = config.norm_before_residual
         self.input_layernorm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         self.hidden_norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
-        self.self_attn = SelfAttention(shape, 0, in_features=2 * shape.hidden_size)
+        self.self_attn = SelfAttention(shape, index=0, in_features=2 * shape.hidden_size)
         self.post_attention_layernorm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         self.mlp = GatedMlp(shape)
 
@@ -149,9 +149,10 @@ class _FusionLayer(nn.Module):
 class Eagle3Head(EagleHead):
     """The head of EAGLE-3, which fuses several of the target's layers and has its own output layer.
 
-    Its state is `[rows, n, config.shape.hidden_size]`. A subclass may override `project`,
-    `forward`, `readout` or `terms`, and still inherits the training pass and the cached drafting.
-    To add options or choose other taps, set `Config` to a subclass of `Eagle3Config`.
+    Its state is `[rows, tokens, config.shape.hidden_size]`. A subclass may override `project`,
+    `forward` or `readout`, or add loss terms in `terms`. It still inherits the training pass and
+    the cached drafting. To add options or choose other taps, set `Config` to a subclass of
+    `Eagle3Config`.
     """
 
     Config = Eagle3Config
@@ -196,8 +197,8 @@ class Eagle3Head(EagleHead):
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
         """Read one more token in each draft, and return the new state.
 
-        `embeddings`, `state` and the result are all `[rows, n, config.shape.hidden_size]`. `state`
-        is the result of `project` at level 0, and otherwise this method's result one level above.
+        `embeddings`, `state` and the result are all `[rows, drafts, hidden]`. `state` is the result
+        of `project` at level 0, and otherwise this method's result one level above.
         """
         rotation = self._rope.at(attend.positions, state.dtype, self.ops)
         fusion_layer, *later_layers = self.layers
@@ -222,10 +223,11 @@ class Eagle3Head(EagleHead):
         return {"fc": 1 / channel_rms(self._fc_inputs(statistics.features))}
 
     def readout_scale(self, statistics: FeatureStatistics) -> Tensor:
-        """Return the magnitude of the target's last hidden state, to rescale the normed output.
+        """Return the factor that brings the head's normed output to the scale of the target's.
 
-        If the head uses the target's output layer, the factor is 1. The head must then learn to
-        produce that magnitude itself.
+        The factor is the root mean square of the target's last hidden state. It is folded into the
+        initial weights of the head's own output layer. A head that uses the target's output layer
+        has nowhere to fold it, so its factor is 1, and it must learn that scale itself.
         """
         if self.config.target_lm_head:
             return super().readout_scale(statistics)
@@ -233,6 +235,7 @@ class Eagle3Head(EagleHead):
 
     def _fc_inputs(self, features: Tensor) -> Tensor:
         """Return the taps' part of the features, after the norms that the config asks for."""
+        # The features are the taps' states, followed by the target's last hidden state.
         tap_states = features[..., : -self.config.target_hidden_size]
         if self.config.fc_norm:
             by_tap = tap_states.chunk(len(self.fc_norm), -1)

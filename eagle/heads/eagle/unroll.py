@@ -38,7 +38,7 @@ class UnrolledAttention:
         layer's sliding window, or None.
         """
         self._packing = packing
-        self._starts = starts
+        self._start_columns = starts
         self._windows = windows
         self._earlier_levels = earlier_levels
         self._keys_and_values: dict[int, KeysAndValues] = {}
@@ -66,7 +66,9 @@ class UnrolledAttention:
         draft_keys = by_level[1:]
 
         window = self._windows[layer]
-        text_ranges = self._packing.up_to(self._starts, len(draft_keys), window)
+        # Each draft sees its text up to the column where it began. It has since moved one position
+        # ahead for each level, which shifts a sliding window.
+        text_ranges = self._packing.up_to(self._start_columns, ahead=len(draft_keys), window=window)
         if window:
             draft_keys = draft_keys[-window:]
         return self._packing.attention(query, text_ranges, text_keys, draft_keys)

@@ -91,7 +91,10 @@ class Layout:
     names: dict[str, str]
     """Each tensor's name in the file."""
     vocabulary: Tensor | None = None
-    """The target id of each logit, if the file lists these ids in another form than d2t."""
+    """The target id of each logit, for a file that lists its draft vocabulary in its own way.
+
+    It is None if the file uses our way, which is the tensor `d2t` of draft-to-target offsets.
+    """
     rows: Tensors = field(default_factory=dict)
     """For some tensors, the indices of the stored rows to take, in the order to take them."""
     factors: Tensors = field(default_factory=dict)
@@ -133,7 +136,10 @@ def taps_from_outputs(output_layers: Sequence[int]) -> list[int]:
 
 
 def taps_as_outputs(taps: Sequence[int]) -> list[int]:
-    """Convert our tap numbers for a project that numbers a state by the layer that outputs it."""
+    """Convert our tap numbers for a project that numbers a state by the layer that outputs it.
+
+    Our tap i is the input of layer i, which is the output of layer i - 1.
+    """
     return [tap - 1 for tap in taps]
 
 
@@ -160,6 +166,7 @@ def stored_names(folder: Folder, renames: Mapping[str, str]) -> dict[str, str]:
     that matches none of them keeps its name.
     """
     head_tensors = list(folder.checkpoint.shapes)
+    # Some files hold the target too, whose tensors are under "model.". Keep only the head's.
     holds_target = any(name.startswith("model.") for name in head_tensors)
     if holds_target:
         head_tensors = [name for name in head_tensors if name.startswith(_HEAD_PREFIXES)]

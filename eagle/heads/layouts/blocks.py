@@ -1,4 +1,8 @@
-"""Shared steps for reading and writing block heads (DFlash, DSpark) in other projects' formats."""
+"""Shared steps for reading and writing block heads (DFlash, DSpark) in other projects' formats.
+
+A block head drafts all its levels in one forward pass. A *layout* is one project's way of naming a
+head's tensors and config keys.
+"""
 
 from typing import Any
 
@@ -47,7 +51,8 @@ ARCHITECTURES = {
 }
 """The class name that a config lists under `architectures`, for each kind of block head."""
 
-# Some of SpecForge's files keep the Markov head and the confidence head under this prefix.
+# DSpark has two small optional modules, `markov_head` and `confidence_head`. Some of SpecForge's
+# files keep their tensors under the prefix `logit_head.`, which this rule removes.
 _RENAMES = {r"logit_head\.(.*)": r"\1"}
 
 
@@ -56,7 +61,7 @@ def keys_of_kind(kind: str) -> tuple[str, ...]:
     return registry.find("head", kind).own_keys
 
 
-# Reading.
+# The functions below read a block head that another project saved.
 
 
 def block_layout(kind: str, folder: Folder, fields: Fields, *, uses_copies: bool = False) -> Layout:
@@ -125,7 +130,7 @@ def _read_mask_embedding(folder: Folder, fields: Fields) -> Tensor:
     return stored.flatten().float()
 
 
-# Writing.
+# The functions below write a block head for another engine.
 
 
 def refuse_unexportable(head: Export) -> None:

@@ -1,9 +1,15 @@
 """Read the DSpark, DFlash and EAGLE-3 heads of DeepSeek's DeepSpec.
 
 A head's config is a copy of the target's, with a few keys added at the top level. Each file holds
-its own embeddings and output layer. DeepSpec's DFlash is its DSpark without a Markov head or a
-confidence head. So, as in DSpark, the first level is drafted at the root's own position in the
-block (`sample_from_anchor`).
+its own embeddings and output layer. A head's *taps* are the target's layers that it reads.
+
+DFlash and DSpark draft all their levels in one pass over a *block*: the last emitted token (the
+root), followed by mask tokens. DSpark adds two small modules, which correct the logits for the
+previous token (`markov_rank`) and predict acceptance (`enable_confidence_head`).
+
+DSpark drafts its first level at the root's place in the block (`sample_from_anchor`). By default,
+DFlash drafts only at the mask tokens. But DeepSpec's DFlash is just DSpark without the two modules,
+so it drafts at the root's place too.
 """
 
 from eagle.errors import EagleError, require
@@ -43,20 +49,24 @@ def read(folder: Folder) -> Layout | None:
         return None
     architecture = listed[0]
 
-    output_layers = _DeepSpecKeys.read(folder.fields, folder.config_name).target_layer_ids
-    taps = taps_from_outputs(output_layers)
+    tapped_layers = _DeepSpecKeys.read(folder.fields, folder.config_name).target_layer_ids
+    taps = taps_from_outputs(tapped_layers)
     if architecture.startswith("Gemma4"):
-        layer = _gemma4_layer_fields(folder)
+        layer_fields = _gemma4_layer_fields(folder)
     else:
-        layer = folder.fields | {"model_type": "qwen3"}
+        layer_fields = folder.fields | {"model_type": "qwen3"}
 
     if architecture.endswith("Eagle3Model"):
-        return _read_eagle3(folder, layer, taps)
-    return _read_block(folder, layer, taps)
+        return _read_eagle3(folder, layer_fields, taps)
+    return _read_block(folder, layer_fields, taps)
 
 
-def _read_block(folder: Folder, layer: Fields, taps: list[int]) -> Layout:
-    """Read a DFlash or DSpark head. The keys that describe its layers move to a nested config."""
+def _read_block(folder: Folder, layer_fields: Fields, taps: list[int]) -> Layout:
+    """Read a DFlash or DSpark head.
+
+    `layer_fields` is the folder's config, adjusted to describe the head's decoder layers. Our
+    layout keeps those keys in a nested config.
+    """
     is_dspark = folder.fields.get("markov_rank") or folder.fields.get("enable_confidence_head")
     kind = "dspark" if is_dspark else "dflash"
     method_keys = {"block_size", "mask_token_id", "final_logit_softcapping"}
@@ -73,20 +83,23 @@ def _read_block(folder: Folder, layer: Fields, taps: list[int]) -> Layout:
     fields[TAPS_KEY] = taps
     fields["sample_from_anchor"] = True
     fields["sliding_window_non_causal"] = True
-    fields[LAYER_KEY] = {key: value for key, value in layer.items() if key not in method_keys}
-    if layer["model_type"] == GEMMA4:
+    fields[LAYER_KEY] = {
+        key: value for key, value in layer_fields.items() if key not in method_keys
+    }
+    if layer_fields["model_type"] == GEMMA4:
         # The file's embeddings are unscaled, and Gemma multiplies them by the square root of their
         # width.
-        fields["input_embedding_scale"] = layer["hidden_size"] ** 0.5
+        fields["input_embedding_scale"] = layer_fields["hidden_size"] ** 0.5
+    # DeepSpec runs the head with the file's copies of the target's embeddings and output layer.
     return blocks.block_layout(kind, folder, fields, uses_copies=True)
 
 
-def _read_eagle3(folder: Folder, layer: Fields, taps: list[int]) -> Layout:
+def _read_eagle3(folder: Folder, layer_fields: Fields, taps: list[int]) -> Layout:
     require(
-        layer.get("num_hidden_layers") == 1,
+        layer_fields.get("num_hidden_layers") == 1,
         f"{folder.name} has several layers that each read the embeddings, which no head here does",
     )
-    fields = layer | {"architectures": ["LlamaForCausalLMEagle3"], eagle3.TAPS_KEY: taps}
+    fields = layer_fields | {"architectures": ["LlamaForCausalLMEagle3"], eagle3.TAPS_KEY: taps}
     return upstream.eagle3_layout(folder, fields)
 
 
@@ -106,12 +119,12 @@ def _gemma4_layer_fields(folder: Folder) -> Fields:
             f"{folder.config_name}: rope_parameters must have an entry for full_attention"
         )
 
-    layer = {key: value for key, value in fields.items() if key != "per_layer_config"}
-    layer["head_dim"] = _DEFAULT_GLOBAL_HEAD_DIM
+    layer_fields = {key: value for key, value in fields.items() if key != "per_layer_config"}
+    layer_fields["head_dim"] = _DEFAULT_GLOBAL_HEAD_DIM
     if fields.get("global_head_dim"):
-        layer["head_dim"] = fields["global_head_dim"]
+        layer_fields["head_dim"] = fields["global_head_dim"]
     if fields.get("attention_k_eq_v") and fields.get("num_global_key_value_heads"):
-        layer["num_key_value_heads"] = fields["num_global_key_value_heads"]
-    layer["model_type"] = GEMMA4
-    layer["rope_parameters"] = rope_by_layer_type["full_attention"]
-    return layer
+        layer_fields["num_key_value_heads"] = fields["num_global_key_value_heads"]
+    layer_fields["model_type"] = GEMMA4
+    layer_fields["rope_parameters"] = rope_by_layer_type["full_attention"]
+    return layer_fields

@@ -56,8 +56,9 @@ def write_eagle1(head: Export) -> HeadFiles:
     fields = _layer_fields(head)
 
     # The engine feeds the head unscaled embeddings. So the scale is folded into the columns of
-    # `fc.weight` that read the embedding.
-    if head.embedding_scale != 1 and EMBEDDINGS not in weights:
+    # `fc.weight` that read the embedding. A head with its own table never gets the scale.
+    has_own_embeddings = EMBEDDINGS in weights
+    if head.embedding_scale != 1 and not has_own_embeddings:
         weights["fc.weight"] = weights["fc.weight"].clone()
         weights["fc.weight"][:, :hidden_size] *= head.embedding_scale
 
@@ -68,6 +69,7 @@ def write_eagle1(head: Export) -> HeadFiles:
     fields["bias"] = "fc.bias" in weights
     fields["qkv_bias"] = config.shape.qkv_bias
 
+    # A draft vocabulary is dropped, and the head then chooses among all of the target's tokens.
     if head.files.vocabulary is not None:
         message = "%s has no draft vocabulary for EAGLE-1, so it will draft every token"
         _log.info(message, head.engine)
@@ -108,12 +110,13 @@ def _tap_fields(taps: tuple[int, ...] | None, engine: str) -> Fields:
     if engine != "sglang":
         return {TAPS_KEY: list(taps), "num_aux_hidden_states": len(taps)}
 
-    output_layers = taps_as_outputs(taps)
-    # With a DeepSeek or GLM-4 Lite target, SGLang reads these numbers as layer outputs only if the
-    # first number is 1.
-    if output_layers[0] != 1:
+    # Our tap i is the input of layer i. SGLang calls that state the output of layer i - 1.
+    tapped_layers = taps_as_outputs(taps)
+    # With a DeepSeek or GLM-4 Lite target, SGLang does so only if the first number is 1. Otherwise
+    # it takes the numbers for layer inputs, and so reads each state one layer too early.
+    if tapped_layers[0] != 1:
         _log.warning("SGLang reads these taps one layer too low on DeepSeek and GLM-4 Lite")
-    return {"eagle_config": {USES_TAPS_KEY: True, TAPS_KEY: output_layers}}
+    return {"eagle_config": {USES_TAPS_KEY: True, TAPS_KEY: tapped_layers}}
 
 
 def _layer_fields(head: Export) -> Fields:
@@ -139,7 +142,10 @@ def _layer_fields(head: Export) -> Fields:
 
 
 def _eagle3_traits(config: Eagle3Config, engine: str) -> dict[str, object]:
-    """Return the traits of an EAGLE-3 head that `engine` does not support."""
+    """Map each EAGLE-3 trait that `engine` does not support to whether this head has it.
+
+    Any true value, such as a soft cap above 0, means that the head has the trait.
+    """
     traits = {key: getattr(config, key) for key in _UNSUPPORTED_NORMS.get(engine, ())}
     traits["final_logit_softcapping"] = config.soft_cap
     if engine != "vllm":
@@ -154,7 +160,8 @@ def _eagle3_traits(config: Eagle3Config, engine: str) -> dict[str, object]:
     if engine in ("eagle", "llama.cpp"):
         traits["other than three taps"] = len(config.taps) != NUM_DEFAULT_TAPS
     if engine == "sglang":
-        # SGLang skips fc if the taps together are as wide as the head.
+        # `fc` is the linear layer that fuses the taps. SGLang skips it if its input is already as
+        # wide as the head. That is usually the case with a single tap.
         taps_width = len(config.taps) * config.target_hidden_size
         traits["a single tap"] = taps_width == config.shape.hidden_size
     return traits

@@ -1,6 +1,9 @@
 """Read Medusa's own layouts and vLLM's, and write vLLM's.
 
 The sizes are taken from the tensors, because some published configs miscount the levels.
+
+A head may draft only some of the target's tokens. Its file then has a *token map*, a tensor that
+lists the ids of those tokens in any order. We keep the ids in ascending order.
 """
 
 import logging
@@ -42,12 +45,14 @@ def read(folder: Folder) -> Layout | None:
     levels = _count_numbered(names, r"(?:blocks|lm_heads)\.(\d+)\..*")
 
     vocabulary = None
-    rows: Tensors = {}
+    rows_to_read: Tensors = {}
     if TOKEN_MAP in names:
+        # The output layer may now cover only the mapped tokens, so its shape no longer gives the
+        # target's vocabulary size. Its rows must also be read in the order of the sorted ids.
         vocab_size = _VocabularyKeys.read(folder.fields, folder.config_name).vocab_size
         token_map = folder.checkpoint.read(names.pop(TOKEN_MAP))
-        vocabulary, places = _sort_token_map(token_map, vocab_size, folder.name)
-        rows = _output_rows(shapes, vocab_size, vocabulary, places)
+        vocabulary, indices_in_map = _sort_token_map(token_map, vocab_size, folder.name)
+        rows_to_read = _output_rows(shapes, vocab_size, vocabulary, indices_in_map)
 
     config = MedusaConfig(
         vocab_size=vocab_size,
@@ -58,7 +63,7 @@ def read(folder: Folder) -> Layout | None:
         bias=any(name.endswith(".bias") for name in names),
         tied=_shares_output_layer(folder, names, levels),
     )
-    return Layout("medusa", config.fields(), names, vocabulary, rows)
+    return Layout("medusa", config.fields(), names, vocabulary, rows_to_read)
 
 
 def write(head: Export) -> HeadFiles:
@@ -71,30 +76,35 @@ def _shares_output_layer(folder: Folder, names: Mapping[str, str], levels: int) 
     """Return whether several levels are meant to share the file's only output layer.
 
     They do only if that layer is named `lm_head`, or the config sets `original_lm_head`. Otherwise
-    the file is incomplete, and lacks the other levels' output layers.
+    the file is incomplete, and lacks the other levels' output layers. `names` maps our name for
+    each tensor to its name in the file.
     """
     num_output_layers = _count_numbered(names, r"lm_heads\.(\d+)\..*")
     if levels == 1 or num_output_layers != 1:
         return False
-    has_shared_name = names["lm_heads.0.weight"].endswith("lm_head.weight")
+    name_in_file = names["lm_heads.0.weight"]
+    has_shared_name = name_in_file.endswith("lm_head.weight")
     return has_shared_name or bool(folder.fields.get("original_lm_head"))
 
 
 def _sort_token_map(token_map: Tensor, vocab_size: int, source: str) -> tuple[Tensor, Tensor]:
-    """Return the map's ids in ascending order, and the place of each in the stored map."""
+    """Return the map's ids in ascending order, and the index of each in the stored map."""
     require(token_map.dim() == 1, f"{source}: {TOKEN_MAP} must be a list of token ids")
-    ids, places = token_map.long().sort()
+    ids, indices_in_map = token_map.long().sort()
     require(
         len(ids) > 0 and ids[0] >= 0 and ids[-1] < vocab_size and (ids.diff() > 0).all(),
         f"{source}: {TOKEN_MAP} must hold distinct ids of the vocabulary",
     )
-    return ids, places
+    return ids, indices_in_map
 
 
 def _output_rows(
-    shapes: Mapping[str, tuple[int, ...]], vocab_size: int, ids: Tensor, places: Tensor
+    shapes: Mapping[str, tuple[int, ...]], vocab_size: int, ids: Tensor, indices_in_map: Tensor
 ) -> Tensors:
-    """Return, for each output layer, which of its stored rows to read for the ascending `ids`.
+    """Return, for each output layer, which of its stored rows to read for the tokens `ids`.
+
+    `ids` are the token map's ids in ascending order. `indices_in_map` says where each of them
+    stands in the stored map.
 
     A stored layer has either one row for each entry of the token map, in the map's order, or one
     row for each token of the vocabulary. A layer with any other number of rows is skipped here, and
@@ -105,7 +115,7 @@ def _output_rows(
         if not name.startswith("lm_heads.") or not shape:
             continue
         if shape[0] == len(ids):
-            rows[name] = places
+            rows[name] = indices_in_map
         elif shape[0] == vocab_size:
             rows[name] = ids
     return rows

@@ -55,9 +55,10 @@ def read(folder: Folder) -> Layout | None:
 
 
 def _one_copy_of_each(names: dict[str, str]) -> dict[str, str]:
-    """Keep one stored copy of each shared tensor, named after the first level that uses it.
+    """For a head whose levels share their weights, keep one stored copy of each tensor.
 
-    A file may hold all the copies of a shared tensor, or any one of them.
+    `names` and the result map our name for a tensor to its name in the file. The file may hold a
+    copy for every level, or for any one. The kept copy is named after the first level that uses it.
     """
     kept: dict[str, str] = {}
     for name in sorted(names):

@@ -25,7 +25,7 @@ _NESTED_KEYS = ("dflash_config", "eagle_config", LAYER_KEY)
 _QUERY_OR_KEY_TENSOR = re.compile(r".*\.self_attn\.[qk]_(proj|norm)\.(weight|bias)")
 
 
-class _AttentionKeys(ConfigKeys):
+class _AttentionSizes(ConfigKeys):
     hidden_size: PositiveInteger
     """The width of the head's layers."""
     num_attention_heads: PositiveInteger
@@ -54,10 +54,10 @@ def without_pairing_keys(fields: Fields) -> Fields:
 def with_channels_reordered(layout: Layout, folder: Folder) -> Layout:
     """Return a layout that reads the rows of the query and key tensors in our order of channels."""
     layer_fields = layout.fields.get(LAYER_KEY, layout.fields)
-    keys = _AttentionKeys.read(layer_fields, folder.config_name)
-    head_dim = keys.head_dim
+    sizes = _AttentionSizes.read(layer_fields, folder.config_name)
+    head_dim = sizes.head_dim
     if head_dim is None:
-        head_dim = keys.hidden_size // keys.num_attention_heads
+        head_dim = sizes.hidden_size // sizes.num_attention_heads
 
     rows = dict(layout.rows)
     for name, stored_name in layout.names.items():

@@ -22,7 +22,10 @@ class _NestedKeys(ConfigKeys):
     """The keys of an EAGLE-3 head's `eagle_config`."""
 
     eagle_aux_hidden_state_layer_ids: LayerNumbers | None = None
-    """The target's layers whose outputs the head reads. Some published heads list inputs."""
+    """The target's layers whose outputs the head reads.
+
+    In some published heads, these are instead the layers whose inputs the head reads.
+    """
 
 
 def read(folder: Folder) -> Layout | None:
@@ -41,7 +44,7 @@ def read(folder: Folder) -> Layout | None:
 
 
 def _read_eagle3(folder: Folder) -> Layout:
-    """Read the config as SpecForge means it, and list the other meanings that it may have."""
+    """Read the config as today's SpecForge means it, and list its other possible meanings."""
     fields = upstream.eagle3_fields(folder)
 
     # A reading is written as the changes that it makes to the config. The first entry of each list
@@ -54,17 +57,18 @@ def _read_eagle3(folder: Folder) -> Layout:
         fields = fields | {TAPS_KEY: taps_from_outputs(listed_taps)}
         # In published heads, these numbers mean either the layers' outputs or their inputs. A list
         # that begins with `_FIRST_DEFAULT_OUTPUT` surely means outputs. For any other list, inputs
-        # are tried too.
+        # are tried too, unless the user has set the taps with --taps (`folder.taps`).
         if listed_taps[0] != _FIRST_DEFAULT_OUTPUT and not folder.taps:
             tap_readings.append({TAPS_KEY: listed_taps})
 
-    # SpecForge's configs from before September 2026 set norm_output to mean only the usual norm
-    # before the output layer. In our terms, that is norm_output = False.
+    # Today norm_output means that the next level reads the normalized state. SpecForge's configs
+    # from before September 2026 set it to mean only the usual norm before the output layer. In our
+    # terms that is norm_output = False, so False is tried too.
     if fields.get("norm_output"):
         norm_readings.append({"norm_output": False})
 
     layout = upstream.eagle3_layout(folder, fields)
-    if EXPORT_KEY in fields:
+    if EXPORT_KEY in fields:  # We exported this head, so the default reading is the right one.
         return layout
     readings = [taps | norm for taps, norm in product(tap_readings, norm_readings)]
     return replace(layout, readings=readings[1:])
@@ -81,8 +85,10 @@ def _nested_taps(folder: Folder) -> list[int] | None:
 def _read_dspark(folder: Folder) -> Layout:
     """Read a DSpark head as z-lab's layout, with SpecForge's defaults for the keys that it lacks.
 
-    SpecForge trains each position of a block to guess the token after it (`sample_from_anchor`). By
-    default there is no Markov head. There is a confidence head only if its loss has a weight.
+    DSpark drafts from a block of mask tokens, and SpecForge trains each place in that block to
+    guess the next place's token (`sample_from_anchor`). DSpark also has two optional modules. The
+    one that corrects the logits for the previous token (`markov_rank`) is off by default. The one
+    that predicts acceptance (`enable_confidence_head`) exists only if its loss has a weight.
     """
     confidence_weight = z_lab.nested_config(folder).get("confidence_head_alpha")
     defaults = {

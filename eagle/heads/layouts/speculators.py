@@ -1,7 +1,8 @@
 """Read the heads of the speculators library, and write block heads for it.
 
 Its config.json names the method under `speculators_model_type`, and nests the sizes of the layers
-under `transformer_layer_config`. Our own block heads are stored in this layout too.
+under `transformer_layer_config`. A *block head*, such as DFlash or DSpark, drafts all its levels in
+one forward pass. Our own block heads are stored in this layout too.
 """
 
 import math
@@ -83,7 +84,7 @@ def _read_eagle1(folder: Folder, layer: Fields) -> Layout:
 
 def _read_eagle3(folder: Folder, layer: Fields) -> Layout:
     """Convert an EAGLE-3 config into upstream's layout, in which no keys are nested."""
-    fields = {"model_type": "qwen3"} | layer
+    fields = {"model_type": "qwen3"} | layer  # As in speculators, the default layer is Qwen3's.
     head_keys = ["draft_vocab_size", "target_hidden_size", eagle3.TAPS_KEY, *eagle3.NORM_KEYS]
     for key in sorted(head_keys):
         if key in folder.fields:

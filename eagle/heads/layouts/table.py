@@ -88,6 +88,8 @@ def write_layout(head: Export) -> HeadFiles:
         write = writers[head.engine]
         return write(head)
 
+    # `--to target` names no engine. It writes the head into a copy of the target's checkpoint, and
+    # only a multi-token prediction (MTP) head has that writer.
     if "target" in writers:
         raise EagleError("engines read an MTP head from its target's own files; use --to target")
     engines = " or ".join(writers)

@@ -3,6 +3,9 @@
 No key of upstream's config identifies it, so a head is recognized by the names of its tensors. Our
 layout and those of several servers extend upstream's. Their readers translate the config, and then
 finish with `eagle1_layout` or `eagle3_layout`.
+
+The *taps* are the target's inner layers whose hidden states an EAGLE-3 head reads. The user can
+override them with --taps.
 """
 
 import re
@@ -34,10 +37,11 @@ def read(folder: Folder) -> Layout | None:
     if not _has_eagle1_tensors(folder):
         return None
 
-    # Upstream builds a Llama layer whatever the config says, and ignores head_dim.
     fields = dict(folder.fields)
     if not folder.is_ours:
-        fields["model_type"] = "llama"
+        fields["model_type"] = "llama"  # Upstream builds a Llama layer whatever the config says.
+    # Upstream ignores head_dim, and derives it from the hidden size. We build our own EAGLE-1 heads
+    # by the same rule, so that upstream can load them.
     fields["head_dim"] = None
     return eagle1_layout(folder, fields)
 
@@ -63,7 +67,7 @@ def eagle3_fields(folder: Folder) -> Fields:
 
 def eagle1_layout(folder: Folder, fields: Fields) -> Layout:
     """Return the layout of an EAGLE-1 head, whose `fields` are already in our layout."""
-    folder.refuse_taps()
+    folder.refuse_taps()  # EAGLE-1 reads only the last hidden state, so --taps is an error.
     names = _tensor_names(folder)
 
     # Some targets scale their embeddings, but this head was trained on unscaled ones. The first
@@ -80,14 +84,15 @@ def eagle1_layout(folder: Folder, fields: Fields) -> Layout:
 def eagle3_layout(folder: Folder, fields: Fields) -> Layout:
     """Return the layout of an EAGLE-3 head, whose `fields` are already in our layout.
 
-    The embeddings' scale needs no correction, because the head normalizes them first.
+    Unlike `eagle1_layout`, this rescales no weights for a target that scales its embeddings.
+    EAGLE-3 normalizes the embeddings first, so their scale does not matter.
     """
     fields = dict(fields)
     names = _tensor_names(folder)
 
     uses_taps = (fields | nested_fields(fields)).get(USES_TAPS_KEY, True)
     if not uses_taps:
-        folder.refuse_taps()
+        folder.refuse_taps()  # The head reads only the last hidden state, so --taps is an error.
         names.pop("fc.weight", None)  # A head without taps may still store fc. vLLM skips it too.
 
     drafts_every_token = fields.get("draft_vocab_size") in (None, fields.get("vocab_size"))

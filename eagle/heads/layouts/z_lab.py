@@ -92,6 +92,8 @@ def read_as(kind: str, folder: Folder) -> Layout:
     if causal_values:
         fields["is_causal"] = causal_values.pop()
 
+    # Some targets multiply their logits by a factor. A head that borrows the target's output layer
+    # gets that factor in this package, but not in z-lab's code. So it is divided out again.
     logit_factor = _target_logit_factor(folder.target, fields.get("draft_vocab_size"))
     blocks.divide_scale(fields, "output_multiplier", logit_factor)
     return blocks.block_layout(kind, folder, fields)
@@ -123,9 +125,9 @@ def _layer_fields(folder: Folder, method_keys: set[str]) -> Fields:
 
 def _read_taps(fields: Fields, source: str) -> list[int]:
     """Return the head's taps in our numbering, from its list or else by z-lab's default rule."""
-    output_layers = _TapKeys.read(fields, source).target_layer_ids
-    if output_layers is not None:
-        return taps_from_outputs(output_layers)
+    tapped_layers = _TapKeys.read(fields, source).target_layer_ids
+    if tapped_layers is not None:
+        return taps_from_outputs(tapped_layers)
     depths = _DepthKeys.read(fields, source)
     return default_taps(depths.num_target_layers, depths.num_hidden_layers)
 
@@ -141,9 +143,11 @@ def write(head: Export) -> HeadFiles:
 
     nested: Fields = {
         "mask_token_id": config.mask_token_id,
+        # Our tap i is the input of layer i. z-lab calls that state the output of layer i - 1.
         "target_layer_ids": taps_as_outputs(config.taps),
     }
     scales = blocks.exported_scales(head)
+    # z-lab's code does not apply the target's factor on the logits, so the head must carry it.
     scales["output_multiplier"] *= _target_logit_factor(head.target, draft_vocab_size=None)
     for key, scale in scales.items():
         if scale != NEUTRAL_SCALES[key]:
@@ -156,8 +160,10 @@ def write(head: Export) -> HeadFiles:
     # By z-lab's default, exactly the layers with a sliding window are causal.
     causal_by_default = tuple(window is not None for window in config.shape.windows)
     if config.causal != causal_by_default:
-        fields["is_causal"] = config.causal[0]
-        nested["causal"] = config.causal[0]
+        # A config can differ from that default only by making all layers causal, or none.
+        is_causal = config.causal[0]
+        fields["is_causal"] = is_causal
+        nested["causal"] = is_causal
 
     # z-lab's loader needs this key, but uses it only if the taps are not listed.
     fields["num_target_layers"] = head.target.layers if head.target else config.taps[-1] + 1
@@ -166,11 +172,13 @@ def write(head: Export) -> HeadFiles:
 
 
 def _target_logit_factor(target: Architecture | None, draft_vocab_size: object) -> float:
-    """Return how much larger a head's logits are here than they would be in z-lab's code.
+    """Return how much larger a head's logits are in this package than in z-lab's code.
 
-    Some targets multiply their logits by a factor. A head that shares the target's output layer has
-    that factor applied here, but not in z-lab's code.
+    Some targets multiply their logits by a factor. This package also applies that factor to a head
+    that shares the target's output layer. z-lab's code does not.
     """
-    if target is None or draft_vocab_size not in (None, target.vocab_size):
+    if target is None:
         return 1.0
-    return target.logit_factor
+    # A head with a smaller vocabulary than the target's has an output layer of its own.
+    shares_output_layer = draft_vocab_size in (None, target.vocab_size)
+    return target.logit_factor if shares_output_layer else 1.0

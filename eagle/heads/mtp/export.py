@@ -39,9 +39,11 @@ def write_into_target(
 ) -> None:
     """Copy the model in `target` to `folder`, with `head` as its MTP head.
 
-    `dtype` and `copies` matter only if the target has no MTP head yet. The head is then stored in
-    `dtype`. `copies` holds two functions, which read the target's embeddings and its output layer.
-    Some families repeat those two tensors inside the head.
+    Some families store copies of the target's embeddings and output layer inside the head. `copies`
+    holds the two functions that read those tensors, in that order.
+
+    If the target has no MTP head yet, the new one is stored in `dtype`, with any such copies.
+    Otherwise `dtype` and `copies` are not used.
     """
     config = read_config(target / "config.json")
     text_config = text_fields(config)
@@ -62,18 +64,23 @@ def write_into_target(
     shapes = {name: tuple(weight.shape) for name, weight in head.weights.items()}
     check_shapes(stored_shapes(expected_head), shapes, f"the head, as a part of {target},")
 
-    depth = text_config["num_hidden_layers"]
+    num_target_layers = text_config["num_hidden_layers"]
     old_head = mtp_tensors(config, Checkpoint(target))
-    tensors = {family.stored_name(name, depth): weight for name, weight in head.weights.items()}
+    tensors = {
+        family.stored_name(name, num_target_layers): weight for name, weight in head.weights.items()
+    }
     if old_head is None or old_head.stores_experts_apart:
         tensors = unstack_experts(tensors)
 
     added: Tensors = {}
     if old_head is None:
-        for name, read_copy in zip(family.copy_names(depth), copies, strict=False):
-            tensors[name] = read_copy()
+        names_of_copies = family.copy_names(num_target_layers)  # Some families have none.
+        for name, read_target_tensor in zip(names_of_copies, copies, strict=False):
+            tensors[name] = read_target_tensor()
         # The routers of experts keep their dtype, since rounding would change which experts run.
-        routers = {family.stored_name(name, depth) for name in float32_tensors(expected_head)}
+        routers = {
+            family.stored_name(name, num_target_layers) for name in float32_tensors(expected_head)
+        }
         for name, tensor in tensors.items():
             added[name] = tensor if name in routers else tensor.to(dtype)
         text_config[family.count_key] = 1  # `text_config` is part of `config`, so both change.
@@ -82,7 +89,7 @@ def write_into_target(
         _copy_all_but_weights(target, copy)
         for shard in shards:
             added_here = added if shard == shards[-1] else {}
-            _copy_shard(shard, copy / shard.name, tensors, added_here)
+            _copy_shard(shard, copy / shard.name, replacements=tensors, added=added_here)
         if old_head is None:
             _write_json(copy / "config.json", config)
             _add_to_index(copy / INDEX, added, shards[-1].name)

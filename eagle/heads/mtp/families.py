@@ -1,4 +1,7 @@
-"""The families with a multi-token prediction (MTP) head, and where their checkpoints keep it."""
+"""The families with a multi-token prediction (MTP) head, and where their checkpoints keep it.
+
+In a stored tensor's name, `{depth}` stands for the number of the target's layers.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,10 +13,7 @@ _CHECKPOINT_KEYS = ("_name_or_path", "architectures", "auto_map", "quantization_
 
 
 class Family(NamedTuple):
-    """How a family's checkpoints store an MTP head.
-
-    In a stored name, `{depth}` stands for the number of the target's layers.
-    """
+    """How a family's checkpoints store an MTP head."""
 
     count_key: str
     """The key of config.json that counts the MTP layers."""
@@ -24,25 +24,26 @@ class Family(NamedTuple):
     copies: tuple[str, ...] = ()
     """The names under which a checkpoint repeats the target's embeddings and output layer."""
 
-    def copy_names(self, depth: int) -> list[str]:
-        """Return the names of the `copies` in a target with `depth` layers."""
-        return [name.format(depth=depth) for name in self.copies]
+    def copy_names(self, num_target_layers: int) -> list[str]:
+        """Return the names of the head's copies of the target's embeddings and output layer."""
+        return [name.format(depth=num_target_layers) for name in self.copies]
 
-    def stored_name(self, name: str, depth: int) -> str:
+    def stored_name(self, name: str, num_target_layers: int) -> str:
         """Return the name that our module's tensor `name` has in a target's checkpoint."""
         prefix = next(prefix for prefix in self.prefixes if name.startswith(prefix))
-        stored_prefix = self.prefixes[prefix].format(depth=depth)
+        stored_prefix = self.prefixes[prefix].format(depth=num_target_layers)
         return stored_prefix + name.removeprefix(prefix)
 
-    def our_name(self, stored_name: str, depth: int) -> str | None:
+    def our_name(self, stored_name: str, num_target_layers: int) -> str | None:
         """Return our module's name for a checkpoint's tensor.
 
         The result is None for a tensor of the target, or of an MTP layer after the first.
         """
-        if stored_name in self.copy_names(depth):
+        # Our module uses the target's embeddings and output layer, and not the head's copies.
+        if stored_name in self.copy_names(num_target_layers):
             return None
         for prefix, template in self.prefixes.items():
-            stored_prefix = template.format(depth=depth)
+            stored_prefix = template.format(depth=num_target_layers)
             if stored_name.startswith(stored_prefix):
                 return prefix + stored_name.removeprefix(stored_prefix)
         return None
@@ -73,6 +74,7 @@ _DEEPSEEK = Family(
         "layers.0.": "model.layers.{depth}.",
     },
     layer_overrides={"first_k_dense_replace": 0},
+    # These tensors repeat the target's embeddings and output layer. Loading a head skips them.
     copies=(
         "model.layers.{depth}.embed_tokens.weight",
         "model.layers.{depth}.shared_head.head.weight",

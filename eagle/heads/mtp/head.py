@@ -77,8 +77,10 @@ class MtpHead(EagleHead):
         The head's layer is of the target's family if that family has MTP heads, and otherwise
         Llama's.
         """
-        if target.family and family_of(target.family):
-            layer = layer_config(target.family)
+        target_config = target.family  # This is None if the target is Llama-style, for example.
+        # `family_of` returns None unless the target's family has MTP heads.
+        if target_config and family_of(target_config):
+            layer = layer_config(target_config)
         else:
             layer = new_layer_fields(target)
         return {

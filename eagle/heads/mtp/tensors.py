@@ -56,8 +56,8 @@ class MtpTensors(CheckpointView):
                 if name not in all_scales and not name.endswith(_ACTIVATION_SCALE_ENDINGS)
             ]
 
-        depth = text_fields(target_config).get("num_hidden_layers", 0)
-        self.parts = _group_parts(weight_names, family, depth)
+        num_target_layers = text_fields(target_config).get("num_hidden_layers", 0)
+        self.parts = _group_parts(weight_names, family, num_target_layers)
         """For each of our tensors, the names of the stored tensors that it is made of, in order."""
         super().__init__(checkpoint, {name: parts[0] for name, parts in self.parts.items()})
         self.shapes = {name: self._stacked_shape(name) for name in self.parts}
@@ -133,17 +133,23 @@ def holds_mtp_head(folder: Path) -> bool:
     return mtp_tensors(config, Checkpoint(folder)) is not None
 
 
-def _group_parts(stored_names: list[str], family: Family, depth: int) -> dict[str, list[str]]:
-    """Pick the head's tensors from `stored_names`, and group them by the tensor that they form."""
-    places = {}
+def _group_parts(
+    stored_names: list[str], family: Family, num_target_layers: int
+) -> dict[str, list[str]]:
+    """Pick the head's tensors from `stored_names`, and group them by the tensor that they form.
+
+    Our module stacks all the experts' matrices in one tensor. So a group is sorted in the order of
+    stacking: by expert, and then by the matrix within the expert.
+    """
+    sort_keys = {}
     parts = defaultdict(list)
     for stored_name in stored_names:
-        name = family.our_name(stored_name, depth)
+        name = family.our_name(stored_name, num_target_layers)
         if name is not None:
-            place = stacked_place(name)
-            places[stored_name] = place
+            place = stacked_place(name)  # This is (our tensor's name, expert, matrix).
+            sort_keys[stored_name] = place
             parts[place.name].append(stored_name)
-    return {name: sorted(group, key=places.__getitem__) for name, group in parts.items()}
+    return {name: sorted(group, key=sort_keys.__getitem__) for name, group in parts.items()}
 
 
 def _scale_names(checkpoint: Checkpoint) -> dict[str, str]:
