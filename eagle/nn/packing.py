@@ -63,9 +63,9 @@ class Packing:
         return torch.arange(len(start_of_column), device="cpu") - start_of_column
 
     def up_to(self, columns: Tensor, ahead: Tensor | int, window: int | None) -> Ranges:
-        """Return the key ranges in which query n sees its text up to `columns[n]`, inclusive.
+        """Return the key ranges in which query i sees its text up to `columns[i]`, inclusive.
 
-        Query n stands `ahead` positions after the token in `columns[n]`. That distance matters only
+        Query i stands `ahead` positions after the token in `columns[i]`. That distance matters only
         under a sliding `window`, which counts back from the query's position.
         """
         first = columns - self.positions[columns]
@@ -80,8 +80,9 @@ class Packing:
     ) -> Tensor:
         """Attend causally within each text. The tensors are [1, heads, columns, head_dim]."""
         columns = torch.arange(query.shape[2], device="cpu")
-        ranges = self.up_to(columns, 0, window)
-        return self.attention(query, ranges, (key, value), ())
+        visible_ranges = self.up_to(columns, ahead=0, window=window)
+        no_draft_keys = ()
+        return self.attention(query, visible_ranges, (key, value), no_draft_keys)
 
     def run(self, module: nn.Module, *inputs: Any) -> Tensor:
         """Return `module(*inputs)`, with gradient checkpointing if `recomputes` is set."""

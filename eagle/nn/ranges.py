@@ -78,10 +78,13 @@ class TiledAttention:
     def __call__(
         self, query: Tensor, ranges: Ranges, context: KeysAndValues, drafts: Sequence[KeysAndValues]
     ) -> Tensor:
+        """Attend from `query` [1, heads, tokens, head_dim] to the keys that `ranges` allow."""
         tile_size = max(1, self.tile_size // ranges.group) * ranges.group
         context_keys, context_values = context
         context_length = context_keys.shape[2]
 
+        # `bounds` is [4, queries]. Its first two rows are the start and the end of each query's
+        # range in the context, and the last two are those of its range of draft keys.
         bounds = ranges.bounds(context_length)
         host_bounds = bounds.split(tile_size, 1)
         device_bounds = bounds.to(query.device, non_blocking=True).split(tile_size, 1)
@@ -91,14 +94,16 @@ class TiledAttention:
 
         outputs = []
         for tile, tile_query in enumerate(query.split(tile_size, 2)):
-            first = int(host_bounds[tile][0].min())
-            end = int(host_bounds[tile][1].max())
+            context_starts, context_ends = host_bounds[tile][:2]
+            first = int(context_starts.min())
+            end = int(context_ends.max())
             parts = [(context_keys[:, :, first:end], context_values[:, :, first:end])]
             first_places = [first]
             for key_tiles, value_tiles in draft_tiles:
                 parts.append((key_tiles[tile], value_tiles[tile]))
                 first_places.append(context_length + tile * tile_size)
 
+            # To save memory, a tile that sees many keys is computed again in the backward pass.
             is_long = end - first > KEPT_KEYS
             attend = self._recomputed_tile if is_long and torch.is_grad_enabled() else self._tile
             outputs.append(attend(tile_query, device_bounds[tile], parts, first_places))
@@ -109,7 +114,9 @@ class TiledAttention:
     ) -> Tensor:
         """Compute the attention output of one tile of queries over the keys in `parts`.
 
-        `first_places[i]` is the place of the first key in `parts[i]`.
+        `bounds` [4, queries] holds the start and the end of each query's two ranges of places: one
+        in the context, and one among the draft keys. `first_places[i]` is the place of the first
+        key in `parts[i]`.
         """
         places = [
             torch.arange(first, first + keys.shape[2], device=query.device)

@@ -4,7 +4,9 @@ A recurrent layer summarizes a text in a state. Giving each node of a tree its o
 too much memory, so a forward pass changes no state. It computes each node's output from the node's
 ancestors and from the committed state, which is the state after the accepted text. It saves the
 node's few inputs in a scratch slot, a temporary entry of the cache. A commit then applies the slots
-of the accepted path to the state.
+of the accepted path to the state. Each row of the batch keeps its state in one page of the cache.
+
+A convolution's state is its *window*, which holds the last `kernel_size - 1` committed inputs.
 
 "Scan" is our name for a layer of either the gated delta rule or Mamba2. A scan's state S is a
 matrix for each head, and each token does this:
@@ -24,8 +26,8 @@ from torch import Tensor
 from eagle.core.tensors import take
 from eagle.nn.layer import Attend
 
-# A commit updates several layers at once. To keep its temporary tensors small, it takes only so
-# many that they have about this number of scratch slots to apply in total.
+# A commit updates the layers in groups, which keeps its temporary tensors small. A group applies
+# about this many scratch slots, summed over its layers.
 _SLOTS_AT_ONCE = 256
 
 
@@ -55,7 +57,7 @@ class ConvolutionShape(NamedTuple):
     """The size of a depthwise causal convolution."""
 
     channels: int
-    taps: int  # The number of tokens that the convolution reads, which includes the newest.
+    taps: int  # The kernel size: how many tokens the convolution reads, including the newest.
 
 
 class ScanShape(NamedTuple):
@@ -75,47 +77,52 @@ class ScanShape(NamedTuple):
 class Recurrent(NamedTuple):
     """The cached tensors of the recurrent layers, and the plain torch code that runs on them.
 
-    `convolve` and `scan` share two arguments. `pages` [rows] holds each row's index into `windows`
-    and `states`. `visible` [rows, tokens, slots] says which scratch slots hold a token's ancestors
-    or the token itself.
+    `windows` and `states` hold the committed state, and their first axis is the page. The two
+    scratch tensors hold what a commit needs to know of each node of the present tree.
     """
 
-    # Each convolution's last committed inputs: [pages, taps - 1, layers, channels].
+    # Each convolution's last committed inputs: [pages, kernel_size - 1, layers, channels].
     windows: Tensor
     # Each convolution's input in each scratch slot: [rows, slots, layers, channels].
-    inputs: Tensor
+    convolution_scratch: Tensor
     # Each scan's committed state: [pages, layers, heads, key_dim, value_dim].
     states: Tensor
     # Each scan's key, update and log decay in each scratch slot: [rows, slots, layers, width].
-    steps: Tensor
+    scan_scratch: Tensor
 
     def convolve(
-        self, layer: int, pages: Tensor, visible: Tensor, inputs: Tensor, weight: Tensor
+        self,
+        layer: int,
+        pages: Tensor,  # [rows] The page of each row's committed state.
+        visible: Tensor,  # [rows, tokens, slots] True at a token's slot and those of its ancestors.
+        inputs: Tensor,
+        weight: Tensor,
     ) -> Tensor:
-        """Convolve `inputs` [rows, tokens, channels] with `weight` [channels, taps].
+        """Convolve `inputs` [rows, tokens, channels] with `weight` [channels, kernel_size].
 
         The inputs that come before a node are those of its nearest ancestors, and then those of
         the committed text.
         """
         rows, tokens, slots = visible.shape
-        taps = weight.shape[1]
-        scratch = self.inputs[:rows, :slots, layer]
+        kernel_size = weight.shape[1]
+        scratch = self.convolution_scratch[:rows, :slots, layer]
         scratch[:, -tokens:] = inputs
-        history = torch.cat([self.windows[:, :, layer][pages], scratch], 1)
+        committed_inputs = self.windows[:, :, layer][pages]  # [rows, kernel_size - 1, channels]
+        history = torch.cat([committed_inputs, scratch], 1)
 
-        # A token sees all the committed inputs and its `visible` slots. Its convolution reads the
-        # last `taps` of those entries.
-        is_seen = F.pad(visible, (taps - 1, 0), value=True)
+        # In `history`, a token sees all the committed inputs and its `visible` slots. Its
+        # convolution reads the last `kernel_size` entries that it sees.
+        is_seen = F.pad(visible, (kernel_size - 1, 0), value=True)
         seen_indices = is_seen * torch.arange(is_seen.shape[2], device=is_seen.device)
-        nearest = seen_indices.topk(taps).values.flip(2)
-        windows = take(history, nearest.flatten(1)).unflatten(1, (tokens, taps))
-        return (windows * weight.T).sum(2)
+        nearest = seen_indices.topk(kernel_size).values.flip(2)
+        nearest_inputs = take(history, nearest.flatten(1)).unflatten(1, (tokens, kernel_size))
+        return (nearest_inputs * weight.T).sum(2)
 
     def scan(
         self,
         layer: int,
-        pages: Tensor,
-        visible: Tensor,
+        pages: Tensor,  # [rows] The page of each row's committed state.
+        visible: Tensor,  # [rows, tokens, slots] True at a token's slot and those of its ancestors.
         query: Tensor,  # [rows, tokens, key_heads, key_dim]
         key: Tensor,  # [rows, tokens, key_heads, key_dim]
         value: Tensor,  # [rows, tokens, heads, value_dim]
@@ -133,8 +140,9 @@ class Recurrent(NamedTuple):
         earlier_slots = slots - tokens  # These slots hold the upper levels of a growing tree.
         shape = ScanShape(heads, key.shape[2], key.shape[3], value.shape[3])
 
-        # These three tensors are views, so writing to them fills the scratch slots.
-        keys, updates, log_decays = _split_steps(self.steps[:rows, :slots, layer], shape)
+        # The keys, updates and log decays are views, so writing to them fills the scratch slots.
+        scratch = self.scan_scratch[:rows, :slots, layer]
+        keys, updates, log_decays = _split_slots(scratch, shape)
         keys[:, -tokens:] = key
         log_decays[:, -tokens:] = log_decay
         updates = updates.transpose(1, 2)
@@ -165,65 +173,85 @@ class Recurrent(NamedTuple):
         output_of_slots = (slot_decays * (queries @ keys.mT)) @ updates
         return (output_of_state + output_of_slots).transpose(1, 2)
 
-    def advance(self, moves: Tensor, shape: ScanShape) -> None:
-        """Apply accepted scratch slots to the committed windows and states.
+    def advance(self, accepted_paths: Tensor, shape: ScanShape) -> None:
+        """Apply the scratch slots of accepted paths to the convolutions' and the scans' states.
 
-        A move is one update of one state. Each row of `moves` [moves, 3 + n] holds the index of a
-        row of the batch, the page of the state, a count, and then a path of n scratch slots. The
-        path's first `count` slots are applied to the state in that page.
+        `accepted_paths` is [paths, 3 + max_length]. Each path is described by these integers:
+
+        - the row of the batch whose scratch slots it reads,
+        - the page of the state to update,
+        - its length,
+        - and its scratch slots, padded to `max_length`.
         """
-        move = _Moves(rows=moves[:, :1], pages=moves[:, 1], counts=moves[:, 2:3], path=moves[:, 3:])
-        self._advance_windows(move)
+        paths = _Paths(
+            rows=accepted_paths[:, :1],
+            pages=accepted_paths[:, 1],
+            lengths=accepted_paths[:, 2:3],
+            slots=accepted_paths[:, 3:],
+        )
+        self._advance_windows(paths)
 
-        is_applied = (torch.arange(move.path.shape[1], device=moves.device) < move.counts)[:, None]
-        layers_at_once = max(1, _SLOTS_AT_ONCE // move.path.numel())
+        depths = torch.arange(paths.slots.shape[1], device=accepted_paths.device)
+        is_on_path = (depths < paths.lengths)[:, None]
+        layers_at_once = max(1, _SLOTS_AT_ONCE // paths.slots.numel())
         for first_layer in range(0, self.states.shape[1], layers_at_once):
             layers = slice(first_layer, first_layer + layers_at_once)
-            self._advance_states(move, is_applied, layers, shape)
+            self._advance_states(paths, is_on_path, layers, shape)
 
-    def _advance_windows(self, move: "_Moves") -> None:
-        """Shift each convolution's window forward over the accepted inputs."""
-        length = self.windows.shape[1]
-        if not length:
+    def _advance_windows(self, paths: "_Paths") -> None:
+        """Shift each convolution's window forward over the inputs on the accepted `paths`."""
+        window_length = self.windows.shape[1]
+        if not window_length:
             return
-        # The new window is a slice of the old window followed by the path's inputs. `indices` are
-        # its positions in that joined sequence.
-        indices = move.counts + torch.arange(length, device=move.counts.device)
-        from_window = self.windows[move.pages[:, None], indices.clamp(max=length - 1)]
-        from_path = self.inputs[move.rows, move.path.gather(1, (indices - length).clamp(min=0))]
-        is_in_old_window = (indices < length)[:, :, None, None]
-        self.windows[move.pages] = from_window.where(is_in_old_window, from_path)
+        # Think of the old window followed by the path's inputs as one sequence. The new window is
+        # the end of that sequence, at the positions `indices` [paths, window_length].
+        indices = paths.lengths + torch.arange(window_length, device=paths.lengths.device)
+        path_slots = paths.slots.gather(1, (indices - window_length).clamp(min=0))
+
+        # Both of these are [paths, window_length, layers, channels].
+        from_window = self.windows[paths.pages[:, None], indices.clamp(max=window_length - 1)]
+        from_path = self.convolution_scratch[paths.rows, path_slots]
+        is_in_old_window = (indices < window_length)[:, :, None, None]
+        self.windows[paths.pages] = from_window.where(is_in_old_window, from_path)
 
     def _advance_states(
-        self, move: "_Moves", is_applied: Tensor, layers: slice, shape: ScanShape
+        self, paths: "_Paths", is_on_path: Tensor, layers: slice, shape: ScanShape
     ) -> None:
-        """Update the states of `layers` with the slots where `is_applied` [moves, 1, n] is true."""
-        states = self.states[:, layers]
-        steps = self.steps[:, :, layers][move.rows, move.path]
+        """Apply the scratch slots of the accepted `paths` to the scans' states in `layers`.
 
-        # Each pair of a move and a layer becomes one row of a batch.
-        keys, updates, log_decays = _split_steps(steps.transpose(1, 2).flatten(0, 1), shape)
-        is_seen = is_applied.repeat_interleave(states.shape[1], 0)
-        state_decay, slot_decays = _decays(log_decays.transpose(1, 2), is_seen)
+        `is_on_path` [paths, 1, max_length] is false where `paths.slots` holds only padding.
+        """
+        states = self.states[:, layers]  # [pages, layers, heads, key_dim, value_dim]
+        # The contents of the paths' slots are [paths, max_length, layers, width].
+        contents = self.scan_scratch[:, :, layers][paths.rows, paths.slots]
+
+        # Each pair of a path and a layer becomes one row of a batch.
+        keys, updates, log_decays = _split_slots(contents.transpose(1, 2).flatten(0, 1), shape)
+        is_applied = is_on_path.repeat_interleave(states.shape[1], 0)
+        state_decay, slot_decays = _decays(log_decays.transpose(1, 2), is_applied)
 
         decayed_keys = _by_head(keys, shape.heads) * slot_decays[..., None]
         added = decayed_keys.mT @ updates.transpose(1, 2)
-        new_states = state_decay[..., None] * states[move.pages].flatten(0, 1) + added
-        states[move.pages] = new_states.view(len(move.pages), *states.shape[1:])
+        new_states = state_decay[..., None] * states[paths.pages].flatten(0, 1) + added
+        states[paths.pages] = new_states.view(len(paths.pages), *states.shape[1:])
 
 
-class _Moves(NamedTuple):
-    """The columns of the `moves` that `Recurrent.advance` takes."""
+class _Paths(NamedTuple):
+    """The accepted paths of one commit, each of which updates one committed state."""
 
-    rows: Tensor  # [moves, 1]
-    pages: Tensor  # [moves]
-    counts: Tensor  # [moves, 1]
-    path: Tensor  # [moves, n]
+    rows: Tensor  # [paths, 1] The row of the batch whose scratch slots the path reads.
+    pages: Tensor  # [paths] The page of the state that the path updates.
+    lengths: Tensor  # [paths, 1] The number of tokens on the path.
+    slots: Tensor  # [paths, max_length] The scratch slots of those tokens, followed by padding.
 
 
-def _split_steps(steps: Tensor, shape: ScanShape) -> tuple[Tensor, Tensor, Tensor]:
-    """Return views of the keys, the updates and the log decays in `steps` [..., width]."""
-    keys, updates, log_decays = steps.split(shape.slot, -1)
+def _split_slots(contents: Tensor, shape: ScanShape) -> tuple[Tensor, Tensor, Tensor]:
+    """Split the `contents` [..., width] of scratch slots into keys, updates and log decays.
+
+    The results are views of `contents`.
+    """
+    part_widths = shape.slot
+    keys, updates, log_decays = contents.split(part_widths, -1)
     return (
         keys.unflatten(-1, (shape.key_heads, shape.key_dim)),
         updates.unflatten(-1, (shape.heads, shape.value_dim)),

@@ -14,10 +14,11 @@ from eagle.errors import require
 
 
 def trim_partial_blocks(scales: Tensor, shape: Sequence[int], block: Sequence[int]) -> Tensor:
-    """Return `scales` adjusted so that they divide a matrix of this `shape` into equal parts.
+    """Expand `scales` so that each of them covers equally many numbers of a matrix of `shape`.
 
-    `block` holds a block's height and width. Along an axis whose last block is partial, the scales
-    are repeated, so that the result has one for every row or column.
+    `block` holds a block's height and width. Only an axis whose last block is partial changes.
+    Along that axis, each scale is repeated for every row or column of its block, and the repeats
+    beyond the matrix's edge are cut off.
     """
     if scales.dim() < 2:
         return scales
@@ -36,6 +37,8 @@ def scaled(weight: Tensor, scales: Tensor, block: Sequence[int], name: str) -> T
     """
     if scales.dim() < 2:  # The matrix has a single scale, or one scale for each row.
         scales = scales.reshape(-1, 1)
+    # Along an axis whose last block is partial, this expands the scales to one for each row or
+    # column. The number of scales must then divide the matrix's size on both axes.
     scales = trim_partial_blocks(scales.float(), weight.shape, block)
     for axis in (-2, -1):
         repeats, remainder = divmod(weight.shape[axis], scales.shape[axis])

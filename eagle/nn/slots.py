@@ -3,7 +3,9 @@
 A slot holds one token's keys and values. A row's first slots hold its committed text, which is
 certain to stay. The scratch slots after them hold the tokens of the present round. The slots are
 stored in pages, each of which has `PAGE` slots. A plane is the part of a page that holds one
-layer's keys, or one layer's values.
+layer's keys, or one layer's values. So a cache's tensor is [pages, planes, heads, PAGE, width].
+
+Attention covers the same number of slots in every row, from slot 0 on. That number is the *span*.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -35,14 +37,19 @@ class SlotCache(PageTable):
 
     @property
     def row_numbers(self) -> tuple[Tensor, ...]:
-        """Tensors with one number for each row, which a forward pass reads.
+        """The tensors [rows] that describe each row to a forward pass.
 
-        The first holds the rows' lengths. A subclass may add more.
+        The first holds the rows' lengths, and a subclass may add more. While a CUDA graph is
+        captured, the result is the graph's own copies of those tensors, from `fixed_rows`.
         """
         return self.fixed_rows.numbers if self.fixed_rows else (self.lengths,)
 
     def make_fixed_room(self, rows: int, scratch: int) -> None:
-        """Give each row room for `scratch` scratch slots, for a CUDA graph with `rows` rows."""
+        """Give each row room for `scratch` scratch slots, before a CUDA graph runs on the cache.
+
+        `rows` is the graph's batch size. This class ignores it, because its scratch slots lie in
+        ordinary pages. `StateCache` needs it to size the buffers whose addresses the graph holds.
+        """
         self.make_room(scratch)
 
     def chunks(self, counts: Sequence[int]) -> Iterator[tuple[slice, TreeMask]]:
@@ -58,18 +65,21 @@ class SlotCache(PageTable):
             yield slice(start, start + width), TreeMask.causal(len(counts), width, self.device)
 
             remaining = [max(count - start, 0) for count in counts]
-            self.commit(None, [min(count, width) for count in remaining])
+            # Without a path, a commit takes each row's first scratch slots, in order.
+            self.commit(path=None, counts=[min(count, width) for count in remaining])
 
     def resume(self, committed: Committed) -> list[int]:
         """Fill the rows of a drafter's cache with any saved prefixes that match their prompts.
 
         Return how many tokens each row now has in the cache. The drafter need not run those again.
+        The number may be less than the matching length, because a recurrent model can resume only
+        at a length where it saved its state.
         """
         num_cached_tokens = [0] * len(committed.counts)
-        for row, shared in enumerate(committed.shared):
-            if shared:
-                num_cached_tokens[row] = shared.saved.reusable(shared.length)
-                self.restore(row, shared.saved, shared.length)
+        for row, prefix in enumerate(committed.shared):
+            if prefix:
+                num_cached_tokens[row] = prefix.saved.reusable(prefix.length)
+                self.restore(row, prefix.saved, prefix.length)
         return num_cached_tokens
 
     @contextmanager
@@ -92,8 +102,9 @@ class CacheLayout:
     def __init__(self, cache: SlotCache, mask: TreeMask) -> None:
         self.mask = mask
         if cache.fixed_rows:
+            # A CUDA graph is being captured, so the pass must read the graph's own input tensors.
             self.span = cache.fixed_rows.span
-            self.lengths = cache.fixed_rows.numbers[0]
+            self.lengths = cache.fixed_rows.numbers[0]  # The first per-row tensor has the lengths.
             self.table = cache.fixed_rows.table
         else:
             scratch_slots = mask.depths.shape[1]
@@ -101,7 +112,8 @@ class CacheLayout:
             self.span = cache.longest + scratch_slots
             self.lengths = cache.lengths
             self.table = cache.table(self.span)
-        self._block_indices: dict[Hashable, Tensor] = {}
+        # `read` caches its indices here, because all the layers that share a tensor can use them.
+        self._read_indices: dict[Hashable, Tensor] = {}
 
     @cached_property
     def scratch(self) -> Tensor:
@@ -122,7 +134,7 @@ class CacheLayout:
 
     @cached_property
     def key_positions(self) -> Tensor:
-        """The position [rows, span] of the token in each slot."""
+        """The text position of the token in each slot that attention covers: [rows, span]."""
         return self.mask.key_positions(self.lengths, self.span)
 
     def additive_mask(
@@ -147,8 +159,9 @@ class CacheLayout:
     def read(self, tensor: Tensor, plane: int) -> Tensor:
         """Return the rows' keys or values in a plane of `tensor`: [rows, heads, span, width]."""
         _, _, heads, _, width = tensor.shape
-        # A block is one head's part of one plane of a page, and index_select copies whole blocks.
-        # The slice shifts the blocks so that the indices computed for plane 0 point into `plane`.
+        # Flattening [pages, planes, heads] gives a list of blocks, each of which holds one head's
+        # PAGE slots. A plane has `heads` blocks in a page. So after the first `plane * heads`
+        # blocks are skipped, the indices of plane 0 point into `plane`.
         blocks = tensor.view(-1, PAGE * width)[plane * heads :]
         gathered = blocks.index_select(0, self._blocks_of_first_plane(tensor).flatten())
         return gathered.view(len(self.table), heads, -1, width)[:, :, : self.span]
@@ -159,14 +172,18 @@ class CacheLayout:
         return self.read(tensor, plane)
 
     def _blocks_of_first_plane(self, tensor: Tensor) -> Tensor:
-        """Return the indices [rows, heads, pages] with which `read` gathers plane 0 of `tensor`."""
+        """Return the indices [rows, heads, pages] of the rows' blocks in plane 0 of `tensor`.
+
+        A block is one `tensor[page, plane, head]`. The blocks are numbered as if those three axes
+        were flattened into one.
+        """
         _, planes, heads, _, _ = tensor.shape
         key = (planes, heads, tensor.device)
-        if key not in self._block_indices:
+        if key not in self._read_indices:
             page_starts = self.table.to(tensor.device)[:, None] * (planes * heads)
             head_offsets = torch.arange(heads, device=tensor.device)[:, None]
-            self._block_indices[key] = page_starts + head_offsets
-        return self._block_indices[key]
+            self._read_indices[key] = page_starts + head_offsets
+        return self._read_indices[key]
 
     @cached_property
     def _pages_and_offsets(self) -> tuple[Tensor, Tensor]:

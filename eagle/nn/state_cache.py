@@ -8,6 +8,11 @@ text has up to three checkpoints:
 - "prompt" is shortly before the prompt's end, because the chat template may change the prompt's
   last tokens in the next turn.
 - "branch" is where the prompt diverged from an earlier text, such as after a shared system prompt.
+
+The recurrent layers are short convolutions and *scans*, which are delta rule or Mamba2 layers. A
+row's state for all those layers is one page of a second store. A forward pass leaves that state
+unchanged, and saves each token's inputs to those layers in a *scratch slot*. A commit then applies
+the slots of the accepted path to the state.
 """
 
 import math
@@ -34,7 +39,7 @@ _CHUNK_TOKENS = 192
 _MIN_CHUNK_TOKENS = 32
 # A commit frees the recurrent layers' scratch tensors if they have more slots per row than this.
 _MAX_KEPT_SLOTS = 64
-_INITIAL_STATES = 4
+_INITIAL_STATE_PAGES = 4  # The store of states starts with room for this many, and then grows.
 
 # An `AdvanceStates` does what `Recurrent.advance` does. A back end may have a faster one.
 AdvanceStates = Callable[[Recurrent, Tensor, ScanShape], None]
@@ -77,7 +82,7 @@ class StateStore(PageStore):
         """Make an empty store. One text's states use as much memory as `state_tokens` tokens."""
         super().__init__()
         self._state_tokens = state_tokens
-        self.states = PageStore(_INITIAL_STATES)  # One page holds the whole state of one row.
+        self.states = PageStore(_INITIAL_STATE_PAGES)  # One page holds the whole state of one row.
         # These are the scratch tensors that CUDA graphs use. The graphs hold their addresses, so
         # they are kept here, where they outlive any one cache.
         self.fixed_scratch: list[Tensor] = []
@@ -85,6 +90,8 @@ class StateStore(PageStore):
     def limit_to(self, tokens: int) -> None:
         """Limit both stores to what a pool of `tokens` tokens can need."""
         super().limit_to(tokens)
+        # The pool charges each text `_state_tokens` tokens for the memory of its recurrent states.
+        # That limits how many texts the pool can hold at once.
         max_texts = max(with_spare_room(tokens) // self._state_tokens, 1)
         self.states.max_pages = STATES_PER_TEXT * max_texts
 
@@ -136,9 +143,11 @@ class StateCache(KVCache):
     """A `KVCache` whose rows also have the states of a model's recurrent layers."""
 
     store: StateStore
-    # [rows] The page of each row's state. `row_numbers` makes this tensor when it is needed.
+    # [rows] The page of each row's state. It is None until a forward pass needs it.
     _state_pages: Tensor | None
-    _scratch: list[Tensor]  # `Recurrent.inputs` and `Recurrent.steps`, or [] until allocated.
+    # Two tensors [rows, slots, layers, width] hold the scratch slots: one has the convolutions'
+    # inputs, and one has the scans' keys, updates and decays. The list is empty until first use.
+    _scratch: list[Tensor]
 
     def __init__(
         self,
@@ -152,7 +161,7 @@ class StateCache(KVCache):
         advance_states: AdvanceStates = Recurrent.advance,
         rows_share_chunk: bool = False,
     ) -> None:
-        """Start with `rows` empty rows.
+        """Start with `rows` empty rows. The cache takes its device and its dtype from `like`.
 
         With `rows_share_chunk`, a prefill's budget of tokens per chunk is divided among the rows.
         That keeps the scratch tensors small in a large batch.
@@ -161,17 +170,24 @@ class StateCache(KVCache):
         self._recurrent_layers = recurrent
         self._advance_states = advance_states
         self._rows_share_chunk = rows_share_chunk
-        self._state_like = like.to(state_dtype(like.dtype))
+        # Only the dtype and the device of this tensor matter. The recurrent tensors get the same.
+        self._state_template = like.to(state_dtype(like.dtype))
+        # `shaped` creates each tensor of states, unless an earlier cache on this store has done so.
         for name, page_shape in recurrent.page_shapes.items():
-            store.states.shaped(name, page_shape, self._state_like)
+            store.states.shaped(name, page_shape, self._state_template)
         self._set_rows([_Row(store.new_state()) for _ in range(rows)])
 
     @property
     def recurrent(self) -> Recurrent:
         """The tensors of the recurrent layers. They exist once `make_room` has been called."""
         committed = self.store.states.tensors
-        inputs, steps = self._scratch
-        return Recurrent(committed["windows"], inputs, committed["states"], steps)
+        convolution_scratch, scan_scratch = self._scratch
+        return Recurrent(
+            windows=committed["windows"],  # The convolutions' last committed inputs.
+            convolution_scratch=convolution_scratch,
+            states=committed["states"],  # The scans' committed states.
+            scan_scratch=scan_scratch,
+        )
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -180,11 +196,13 @@ class StateCache(KVCache):
 
     @property
     def row_numbers(self) -> tuple[Tensor, ...]:
-        """Each row's length, and the page of each row's state. Both are [rows]."""
+        """Two tensors [rows]: each row's length, and the page that holds each row's state."""
         if self.fixed_rows:
+            # A CUDA graph is being captured, so the pass must read the graph's own copies of both.
             return self.fixed_rows.numbers
         if self._state_pages is None:
-            self._state_pages = to_device([row.state.number for row in self._rows], self.device)
+            page_numbers = [row.state.number for row in self._rows]
+            self._state_pages = to_device(page_numbers, self.device)
         return self.lengths, self._state_pages
 
     @property
@@ -204,6 +222,11 @@ class StateCache(KVCache):
         self._scratch = self._grown_scratch(self._scratch, len(self._rows), scratch)
 
     def make_fixed_room(self, rows: int, scratch: int) -> None:
+        """Give each row room for `scratch` scratch slots, for a CUDA graph with `rows` rows.
+
+        A graph needs fixed addresses. So the cache uses the store's scratch tensors, which outlive
+        any one cache and move only when they must grow.
+        """
         super().make_room(scratch)
         self._scratch = self._grown_scratch(self.store.fixed_scratch, rows, scratch)
         if self._scratch is not self.store.fixed_scratch:
@@ -212,18 +235,24 @@ class StateCache(KVCache):
             self.store.version += 1
 
     def commit(self, path: Tensor | None, counts: Sequence[int]) -> None:
-        """Commit the keys and values on `path`, and advance each row's state along it."""
-        moves = to_device(self._plan_moves(counts), self.device)
+        """Commit the keys and values on `path`, and advance each row's state along it.
+
+        A row commits the scratch slots `path[row, :counts[row]]`. A `path` of None stands for the
+        slots 0, 1, 2 and so on.
+        """
+        # Each state update is three integers: the row, the state's page, and a number of tokens.
+        updates = to_device(self._plan_state_updates(counts), self.device)
         longest = max(counts)
         if path is None:
             slots = torch.arange(longest, device=self.device).expand(len(counts), -1)
         else:
             slots = path[:, :longest]
         if longest:
-            path_of_each_move = slots[moves[:, 0]]
-            self._advance(torch.cat([moves, path_of_each_move], 1))
+            row_of_each_update = updates[:, 0]
+            self._advance(torch.cat([updates, slots[row_of_each_update]], 1))
 
         super().commit(path, counts)
+        # Scratch tensors of a prefill's size take much memory, and decoding needs far fewer slots.
         if self._scratch and self._scratch[0].shape[1] > _MAX_KEPT_SLOTS:
             self._scratch = []
 
@@ -255,33 +284,39 @@ class StateCache(KVCache):
             if name == "branch" and checkpoint.length <= num_cached_tokens:
                 record.checkpoints["branch"] = checkpoint
 
-        # The new prompt shares `length` tokens with the saved text, but no checkpoint was near that
-        # length. A later prompt may share the same tokens, so a checkpoint is planned there.
+        # The new prompt shares `length` tokens with the saved text, and a later prompt may share
+        # them too. So a checkpoint is planned at `length`, unless the restored one is nearly as
+        # long. The allowed gap is the same as that between a "prompt" checkpoint and its prompt's
+        # end.
         if length > num_cached_tokens + _REWRITTEN_TOKENS:
             record.planned["branch"] = length
-        self._set_rows(self._rows)
+        self._set_rows(self._rows)  # The row's state may have a new page, so drop `_state_pages`.
 
-    def _plan_moves(self, counts: Sequence[int]) -> list[tuple[int, int, int]]:
-        """List the state updates ("moves") of a commit, each as (row, state's page, token count).
+    def _plan_state_updates(self, counts: Sequence[int]) -> list[tuple[int, int, int]]:
+        """List the state updates of a commit, each as (row, state's page, token count).
 
         Each row's state advances by `counts[row]` tokens. If that reaches a planned checkpoint, the
-        checkpoint gets a move too. It starts as a copy of the row's state, and advances only to the
-        planned length.
+        checkpoint gets an update too. It starts as a copy of the row's state, and advances only to
+        the planned length.
         """
-        moves = []
+        updates = []
         for index, (row, count) in enumerate(zip(self._rows, counts, strict=True)):
             length = self.host_lengths[index]
             reached = [name for name, planned in row.planned.items() if planned <= length + count]
             for name in reached:
                 checkpoint = Checkpoint(row.planned.pop(name), self.store.new_state(row.state))
                 row.checkpoints[name] = checkpoint
-                moves.append((index, checkpoint.state.number, checkpoint.length - length))
-            moves.append((index, row.state.number, count))
-        return moves
+                updates.append((index, checkpoint.state.number, checkpoint.length - length))
+            updates.append((index, row.state.number, count))
+        return updates
 
-    def _advance(self, moves: Tensor) -> None:
-        """Apply `moves`, which are laid out as `Recurrent.advance` describes."""
-        self._advance_states(self.recurrent, moves, self._recurrent_layers.scan)
+    def _advance(self, accepted_paths: Tensor) -> None:
+        """Apply the scratch slots of accepted paths to the committed recurrent states.
+
+        Each entry of `accepted_paths` holds a row of the batch, the page of the state to update,
+        the path's length, and then the path's slots.
+        """
+        self._advance_states(self.recurrent, accepted_paths, self._recurrent_layers.scan)
 
     def _set_rows(self, rows: list[_Row]) -> None:
         """Replace the rows, and drop the tensors that were laid out for the old ones."""
@@ -293,7 +328,9 @@ class StateCache(KVCache):
     def _grown_scratch(self, scratch: list[Tensor], rows: int, slots: int) -> list[Tensor]:
         """Return `scratch` if it has this many rows and slots, and otherwise a larger copy of it.
 
-        The contents are copied because they may hold the upper levels of a growing tree.
+        `scratch` is empty, or holds two tensors [rows, slots, layers, width]: one for the
+        convolutions, and one for the scans. Their contents are copied because they may hold the
+        upper levels of a growing tree.
         """
         old_rows, old_slots = scratch[0].shape[:2] if scratch else (0, 0)
         if rows <= old_rows and slots <= old_slots:
@@ -302,11 +339,12 @@ class StateCache(KVCache):
         rows = max(rows, old_rows)
         slots = max(slots, old_slots)
         layers = self._recurrent_layers
+        scan_width = sum(layers.scan.slot)  # A scan's slot holds a key, an update and a log decay.
         grown = [
-            self._state_like.new_empty(
+            self._state_template.new_empty(
                 rows, slots, layers.convolutions, layers.convolution.channels
             ),
-            self._state_like.new_empty(rows, slots, layers.scans, sum(layers.scan.slot)),
+            self._state_template.new_empty(rows, slots, layers.scans, scan_width),
         ]
         for new, old in zip(grown, scratch, strict=False):
             new[:old_rows, :old_slots] = old
@@ -316,7 +354,8 @@ class StateCache(KVCache):
 class CachedMix:
     """Runs the attention, convolutions and scans of one pass over a cache, in plain torch.
 
-    It implements `Mix`. `convolve` and `scan` work only if the cache is a `StateCache`.
+    It implements `Mix`, the interface of the operations through which a token reads other tokens.
+    `convolve` and `scan` work only if the cache is a `StateCache`.
     """
 
     def __init__(self, attention: CachedAttention) -> None:
@@ -332,7 +371,7 @@ class CachedMix:
         return self._attention(layer, query, key, value)
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        _, state_pages = self._cache.row_numbers
+        _row_lengths, state_pages = self._cache.row_numbers
         output = self._cache.recurrent.convolve(layer, state_pages, self._visible, inputs, weight)
         if bias is not None:
             output = output + bias
@@ -347,7 +386,7 @@ class CachedMix:
         log_decay: Tensor,
         gate: Tensor | None,
     ) -> Tensor:
-        _, state_pages = self._cache.row_numbers
+        _row_lengths, state_pages = self._cache.row_numbers
         return self._cache.recurrent.scan(
             layer, state_pages, self._visible, query, key, value, log_decay, gate
         )
