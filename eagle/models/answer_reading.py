@@ -3,6 +3,9 @@
 The engine's `Generation` holds token ids. These functions decode them with a target's `Chat`, and
 parse the text with the classes in `eagle.text`, which know nothing of requests or rounds. A chat
 answer has up to three parts: a thought (the model's reasoning), the content, and tool calls.
+
+A parser of those parts needs the prompt's text too, because the prompt may already have opened a
+thought. `Chat.decode_given` returns that text with its special tokens.
 """
 
 from collections.abc import Sequence
@@ -29,7 +32,8 @@ def detokenized(chat: Chat, generation: Generation) -> AnswerText:
     tokens = generation.tokens
     ends_with_eos = generation.stop_reason == "eos"
     text_token_count = len(tokens) - 1 if ends_with_eos else len(tokens)
-    for token in tokens[len(text.ends) : text_token_count]:
+    already_added = len(text.ends)  # `ends` has one entry for each token that the text holds.
+    for token in tokens[already_added:text_token_count]:
         text.add(token)
 
     if generation.stop_reason:
@@ -50,8 +54,8 @@ def _new_answer_text(chat: Chat, request: Request) -> AnswerText:
     other_stops = [stop for stop in stops if stop not in whole_text_stops]
     content_stops = None
     if other_stops:
-        prompt = chat.decode_given(request.prompt)
-        reader = _format_of(chat, request).span_reader(prompt, request.tools)
+        prompt_text = chat.decode_given(request.prompt)
+        reader = _format_of(chat, request).span_reader(prompt_text, request.tools)
         content_stops = ContentStops(other_stops, reader)
     return AnswerText(Detokenizer(chat.token_table), whole_text_stops, content_stops)
 
@@ -63,18 +67,18 @@ def _format_of(chat: Chat, request: Request) -> ResponseFormat:
 def answer_parts(chat: Chat, generation: Generation) -> Parts:
     """Return the thought, the content and the calls of a chat answer that has ended."""
     request = generation.request
-    text = detokenized(chat, generation)
-    prompt = chat.decode_given(request.prompt)
-    reader = _format_of(chat, request).message_reader(prompt, request.tools)
-    return reader.finish(text.read(), text.end_token)
+    answer = detokenized(chat, generation)
+    prompt_text = chat.decode_given(request.prompt)
+    reader = _format_of(chat, request).message_reader(prompt_text, request.tools)
+    return reader.finish(answer.read(), answer.end_token)
 
 
 def content_span(chat: Chat, generation: Generation) -> tuple[int, int]:
     """Return where the content starts and ends, as offsets into the answer's stripped text."""
     request = generation.request
     text = answer_text(chat, generation).strip()
-    prompt = chat.decode_given(request.prompt)
-    return _format_of(chat, request).content_span(prompt, text)
+    prompt_text = chat.decode_given(request.prompt)
+    return _format_of(chat, request).content_span(prompt_text, text)
 
 
 def answer_text(chat: Chat, generation: Generation) -> str:
@@ -130,24 +134,27 @@ class TextStream:
         """Return the rounds that have ended since the last call, with their text token by token."""
         text = detokenized(self._chat, generation)
         shown_rounds = []
+        # Round 0 is the prefill, which `generation.rounds` does not list. So the last round's
+        # number is the length of that list. Each `_take_round` advances `_next_round` by one.
         while generation.tokens and self._next_round <= len(generation.rounds):
             shown_rounds.append(self._take_round(generation, text))
         return shown_rounds
 
     def _take_round(self, generation: Generation, text: AnswerText) -> ShownRound:
         """Return the next round, and count its tokens and their text as sent."""
-        number = self._next_round
+        round_number = self._next_round
         first_token = self._tokens_sent
         record = None
         token_count = 1  # The prefill emits one token, which is the target's.
         drafted_sources: Sequence[str] = []
         labels = []
-        if number > 0:
-            record = generation.rounds[number - 1]
+        if round_number > 0:
+            record = generation.rounds[round_number - 1]
             token_count = record.accept_length
             drafted_sources = record.sources or [self._drafter] * record.accepted
             if record.tree:
-                labels = node_labels(self._chat, generation, first_token - 1, record.tree)
+                root_index = first_token - 1  # The tree grew from the previous round's last token.
+                labels = node_labels(self._chat, generation, root_index, record.tree)
 
         token_ends = text.ends[first_token : first_token + token_count]
         token_texts = [self._take_text(text, end) for end in token_ends]
@@ -157,7 +164,7 @@ class TextStream:
 
         self._tokens_sent += token_count
         self._next_round += 1
-        return ShownRound(number, record, pieces, labels)
+        return ShownRound(round_number, record, pieces, labels)
 
     def scored_tokens(self, generation: Generation, start: int) -> list[ScoredToken]:
         """Return the answer's tokens from `start` on.

@@ -19,11 +19,18 @@ class AnswerRules:
         self._target = target
 
     def stops(self, cache_tokens: int | None) -> Stops:
-        """Return the rules that end an answer. `cache_tokens` is the value of `--cache-tokens`."""
+        """Return the rules that end an answer.
+
+        `cache_tokens` is the most tokens that the cache may hold, if `--cache-tokens` sets a limit.
+        An answer ends when it and its prompt reach that limit.
+        """
         target = self._target
-        text_of = self._text_of if target.has_tokenizer else None
         return Stops(
-            target.context_length, target.eos_token_ids, text_of, cache_tokens, self._turn_ends_of
+            context_length=target.context_length,
+            eos_token_ids=target.eos_token_ids,
+            text_of=self._answer_text if target.has_tokenizer else None,
+            cache_tokens=cache_tokens,
+            turn_ends_of=self._turn_end_tokens,
         )
 
     def processors(self, generation_config: str) -> Processors:
@@ -34,7 +41,8 @@ class AnswerRules:
         # Some settings of an encoder-decoder model are part of its format, such as a forced first
         # token. They apply even under `--generation-config none`.
         format_settings = {}
-        if target.needs_inputs:
+        is_encoder_decoder = target.needs_inputs
+        if is_encoder_decoder:
             for key in FORMAT_SETTINGS:
                 format_settings[key] = settings.pop(key, None)
         if generation_config != "auto":
@@ -48,7 +56,7 @@ class AnswerRules:
             grammars=self._grammars if target.has_tokenizer else None,
         )
 
-    def _turn_ends_of(self, request: Request) -> frozenset[int]:
+    def _turn_end_tokens(self, request: Request) -> frozenset[int]:
         """Return the chat template's tokens that end this request's answer, besides EOS.
 
         A request that continues a raw text gets no such tokens, so it ends only at EOS, as in
@@ -60,7 +68,7 @@ class AnswerRules:
             return ends
         return ends if self._target.chat.ends_as_a_prompt(request.prompt) else frozenset()
 
-    def _text_of(self, answer: Generation) -> AnswerText:
+    def _answer_text(self, answer: Generation) -> AnswerText:
         return detokenized(self._target.chat, answer)
 
     def _encode(self, text: str) -> list[int]:

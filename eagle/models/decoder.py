@@ -13,8 +13,9 @@ from eagle.core.tree_mask import TreeMask
 from eagle.nn.cache import Attention, CachedAttention
 from eagle.nn.elementwise import PLAIN_OPS, ElementwiseOps
 
-# A `RunChunk` runs the model on one chunk of a batch. It takes the chunk's tokens [rows, n], their
-# mask, and the indices [rows, k] of the tokens whose logits are needed.
+# A `RunChunk` runs the model on one chunk of a prefill, which is a slice of every row's tokens. It
+# takes the token ids [rows, chunk_length], their mask, and the indices [rows, scored_tokens] of the
+# tokens whose logits are needed.
 RunChunk = Callable[[Tensor, TreeMask, Tensor], ForwardOutput]
 
 
@@ -61,7 +62,10 @@ class LoadedDecoder(Decoder):
         raise NotImplementedError
 
     def logits(self, features: Tensor) -> Tensor:
-        """Apply the output layer to the last hidden state, at the end of `features` [..., width].
+        """Apply the output layer to the last hidden state in `features` [..., width].
+
+        A vector of `features` may join the hidden states of several layers. Only its last
+        `hidden_size` numbers are used.
 
         A head calls this to compute its draft logits. If the model soft-caps its logits, the cap is
         not applied here.
@@ -99,8 +103,8 @@ def prefill_with_scored_chunks(batch: ForwardBatch, run_chunk: RunChunk) -> Forw
     chunks = []
     logits = None
     for columns, mask in batch.cache.chunks(batch.counts):
-        scored = last_columns.clamp(columns.start, columns.stop - 1) - columns.start
-        chunk = run_chunk(batch.tokens[:, columns], mask, scored)
+        scored_indices = last_columns.clamp(columns.start, columns.stop - 1) - columns.start
+        chunk = run_chunk(batch.tokens[:, columns], mask, scored_indices)
         chunks.append(chunk)
         if logits is None:
             logits = chunk.logits

@@ -30,7 +30,10 @@ class Description:
     kv_heads: int | None = None
     intermediate_size: int | None = None
     rope: dict[str, Any] | None = None
-    """The RoPE of the full-attention layers. It is empty for a causal model that has none."""
+    """The RoPE parameters of the full-attention layers.
+
+    They are {} if a causal model's config has none. They are None for an encoder-decoder model.
+    """
     embedding_scale: float = 1.0
     """The factor by which the model multiplies its embeddings."""
     logit_factor: float = 1.0
@@ -51,8 +54,9 @@ def head_architecture(model: Description, name: str) -> Architecture:
     config = _head_config(model)
     shape = parse_architecture(config, name)
 
-    # The head uses the model's scaled RoPE if `parse_architecture` accepts it. Otherwise the head
-    # keeps unscaled RoPE.
+    # `shape` has unscaled RoPE so far. The model's own RoPE replaces that, with two exceptions. One
+    # is a RoPE that `parse_architecture` refuses. The other is Gemma 4's "proportional" type, which
+    # is no scaling: it leaves some channels unrotated, whereas a new head rotates all of them.
     if model.rope and model.rope.get("rope_type") not in (None, "proportional"):
         with suppress(EagleError):
             shape = parse_architecture(config | {"rope_parameters": model.rope}, name)

@@ -28,7 +28,7 @@ class FastTarget(StoredTarget):
     """
 
     implementation = "fast"
-    is_tuned = True
+    is_tuned = True  # The model may run on a back end's optimized kernels and CUDA graphs.
 
     def __init__(self, files: TargetFiles, templates: Templates) -> None:
         """Check the files. Raise `Unsupported` if `LlamaNetwork` cannot run the model."""
@@ -43,6 +43,7 @@ class FastTarget(StoredTarget):
     def load(self, placement: Placement) -> TunedDecoder:
         with on_out_of_memory(LESS_MEMORY):
             network = self._empty_network()
+            # Under --quantize int4, the output layer is quantized only to int8.
             load_frozen(network, self._read, placement, keep_int8=["lm_head"])
             decoder = TunedDecoder(network, self.name)
             speed_up(

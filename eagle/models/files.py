@@ -110,8 +110,11 @@ class TargetFiles:
         """
         return transformers.AutoConfig.from_pretrained(self.base, trust_remote_code=False)
 
-    def _find_base(self, only: Callable[[str], bool] | None) -> Path:
-        """Return the folder that holds config.json and the model's whole weights."""
+    def _find_base(self, needs_tensor: Callable[[str], bool] | None) -> Path:
+        """Return the folder that holds config.json and the model's whole weights.
+
+        If `needs_tensor` is given, only the tensors whose names it accepts must be downloaded.
+        """
         if self.lora is None:
             return self.folder
         require(
@@ -120,7 +123,7 @@ class TargetFiles:
             "adapter is already merged; keep each in its own folder",
         )
         try:
-            return locate(self.lora.base, only)
+            return locate(self.lora.base, needs_tensor)
         except EagleError as error:
             message = f"{self.name} is a LoRA adapter, and needs its base: {error}"
             raise EagleError(message) from None

@@ -87,9 +87,9 @@ def _read_joined(
     parts = [read(name) for name in names]
     tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    # A matrix that is stored in a smaller dtype than the model's can stay so in two cases. Packing
-    # converts it later if the kernel needs that, and the caller of a `NarrowEmbedding` converts the
-    # vectors that it looks up.
+    # A matrix that is stored in a smaller dtype than the model's keeps that dtype in two cases:
+    # - It will be packed. Packing then converts it if the kernel needs that.
+    # - It is the table of a `NarrowEmbedding`, whose caller converts the vectors that it looks up.
     is_narrower = tensor.itemsize < placement.dtype.itemsize
     stays_narrow = is_narrower and (will_be_packed or isinstance(module, NarrowEmbedding))
     keeps_dtype = stays_narrow or not tensor.is_floating_point()

@@ -64,21 +64,23 @@ class _Setting(NamedTuple):
     """With this value, the setting does nothing."""
 
 
+# These settings are applied. Each has a function that validates it, and the value at which it has
+# no effect.
 _APPLIED_SETTINGS = {
-    "sequence_bias": _Setting(_sequence_biases, []),
-    "encoder_repetition_penalty": _Setting(_penalty, 1),
-    "repetition_penalty": _Setting(_penalty, 1),
-    "no_repeat_ngram_size": _Setting(_count, 0),
-    "encoder_no_repeat_ngram_size": _Setting(_count, 0),
-    "bad_words_ids": _Setting(_token_sequences, []),
-    "min_length": _Setting(_count, 0),
-    "min_new_tokens": _Setting(_count, 0),
-    "forced_bos_token_id": _Setting(_token_ids, []),
-    "forced_eos_token_id": _Setting(_token_ids, []),
-    "exponential_decay_length_penalty": _Setting(_length_penalty, []),
-    "suppress_tokens": _Setting(_token_ids, []),
-    "begin_suppress_tokens": _Setting(_token_ids, []),
-    "min_p": _Setting(_probability, 0),
+    "sequence_bias": _Setting(_sequence_biases, neutral_value=[]),
+    "encoder_repetition_penalty": _Setting(_penalty, neutral_value=1),
+    "repetition_penalty": _Setting(_penalty, neutral_value=1),
+    "no_repeat_ngram_size": _Setting(_count, neutral_value=0),
+    "encoder_no_repeat_ngram_size": _Setting(_count, neutral_value=0),
+    "bad_words_ids": _Setting(_token_sequences, neutral_value=[]),
+    "min_length": _Setting(_count, neutral_value=0),
+    "min_new_tokens": _Setting(_count, neutral_value=0),
+    "forced_bos_token_id": _Setting(_token_ids, neutral_value=[]),
+    "forced_eos_token_id": _Setting(_token_ids, neutral_value=[]),
+    "exponential_decay_length_penalty": _Setting(_length_penalty, neutral_value=[]),
+    "suppress_tokens": _Setting(_token_ids, neutral_value=[]),
+    "begin_suppress_tokens": _Setting(_token_ids, neutral_value=[]),
+    "min_p": _Setting(_probability, neutral_value=0),
 }
 # An encoder-decoder model's text is malformed without these settings, so they always apply to it.
 FORMAT_SETTINGS = (

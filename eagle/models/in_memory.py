@@ -23,7 +23,7 @@ class InMemoryTarget(Target):
     The tokenizer and the fingerprint come from the folder that the model was loaded from, if any.
     """
 
-    is_probed = True
+    is_probed = True  # Only a test of the loaded model shows whether it can verify trees or chains.
 
     def __init__(self, model: Any) -> None:
         name = model.name_or_path if model.name_or_path else type(model).__name__

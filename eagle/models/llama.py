@@ -25,6 +25,7 @@ class LlamaNetwork(nn.Module, Network):
         self.hidden_size = shape.hidden_size
         self.attention_layers = AttentionLayers.of(shape)
 
+        # A `NarrowEmbedding` keeps the checkpoint's dtype if that is smaller than the model's.
         self.embed_tokens = NarrowEmbedding(shape.vocab_size, shape.hidden_size)
         norm = nn.RMSNorm(shape.hidden_size, shape.norm_eps)
         # The stack is given `norm.forward`. Given the module, it would register the norm a second
@@ -39,6 +40,7 @@ class LlamaNetwork(nn.Module, Network):
 
     @property
     def like(self) -> Tensor:
+        """A tensor that has the dtype and the device in which the network computes."""
         return self.norm.weight
 
     @property
@@ -58,6 +60,12 @@ class LlamaNetwork(nn.Module, Network):
         scored: Tensor | None = None,
         key_value_layers: Sequence[int] = (),
     ) -> NetworkOutput:
+        """Return only the features: the inputs of the layers in `taps`, then the last hidden state.
+
+        `scored` selects the tokens that need logits. It is ignored, because the caller computes
+        the logits afterwards, with `logits`. `key_value_layers` is ignored too, because this
+        network does not set `returns_keys_and_values`.
+        """
         return NetworkOutput(self.layers(self.embed(tokens), attend, taps))
 
     def embed(self, tokens: Tensor) -> Tensor:

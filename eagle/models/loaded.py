@@ -59,7 +59,9 @@ class Models:
     ) -> None:
         """Open the target that `options` name, unless a `target` is given.
 
-        `open_target` describes `fallback_template` and `only`.
+        `fallback_template` is the chat template to use if the model has none. Give `only` if the
+        model's layers will run elsewhere. It takes a tensor's name, and says whether that tensor is
+        needed on this machine.
         """
         find_device(options.device)  # A wrong device is refused before anything is downloaded.
         template = given_template(options.chat_template)
@@ -83,7 +85,7 @@ class Models:
         # Each `StepDown` names an optimization that a drafter has to run without. The code that
         # loads a drafter adds them here, so that `step_downs` reports them.
         self.drafter_step_downs: list[StepDown] = []
-        self._kernel_step_downs = StepDowns(target.name)
+        self._kernel_fallbacks = StepDowns(target.name)
         # This holds the bytes that each drafter's cache takes for one token.
         self._drafter_caches = WeakKeyDictionary[ModelPages, int]()
         self._answer_rules = AnswerRules(target)
@@ -103,8 +105,12 @@ class Models:
     @cached_property
     def decoder(self) -> LoadedDecoder:
         """The target with its weights loaded."""
-        if self.target.is_tuned and self.placement.wants_to_fuse and not self.placement.can_fuse:
-            self._kernel_step_downs.add("the compiled kernels", "numba does not work here")
+        may_use_compiled_kernels = self.target.is_tuned and self.placement.wants_to_fuse
+        if may_use_compiled_kernels and not self.placement.can_fuse:
+            # This logs a warning, and records the fallback to slower code.
+            self._kernel_fallbacks.add(
+                without="the compiled kernels", cause="numba does not work here"
+            )
         with stage(f"loading {self.target.name}"):
             return self.target.load(self.placement)
 
@@ -114,6 +120,9 @@ class Models:
         capture = self.backend.new_graph_capture()
         if capture is None:
             return None
+        # `is_probed` means that the target's decoder is chosen by testing the loaded model.
+        # Only some of those decoders can be captured. For any other target, the back end has
+        # already settled the question, so its weights need not be loaded here.
         if self.target.is_probed and not self.decoder.capturable:
             return None
         return Graphs(capture)
@@ -154,7 +163,7 @@ class Models:
 
         Each `StepDown` is listed once.
         """
-        steps = [*self.decoder.step_downs, *self._kernel_step_downs, *self.drafter_step_downs]
+        steps = [*self.decoder.step_downs, *self._kernel_fallbacks, *self.drafter_step_downs]
         if self.graphs:
             steps += self.graphs.step_downs
         return list(dict.fromkeys(steps))
@@ -214,11 +223,13 @@ class Models:
     @torch.no_grad()
     def embeddings(self) -> Tensor:
         """Return the target's embeddings [vocab, hidden] on the CPU."""
-        return self.target.embeddings(lambda: self.decoder)
+        # The lambda lets a target avoid loading the model, if it can read the table from its files.
+        return self.target.embeddings(get_decoder=lambda: self.decoder)
 
     def output_layer(self) -> OutputLayer:
         """Return the weights of the target's output layer."""
-        return self.target.output_layer(lambda: self.decoder)
+        # The lambda lets a target avoid loading the model, if it can read the layer from its files.
+        return self.target.output_layer(get_decoder=lambda: self.decoder)
 
     def lm_head(self) -> Tensor:
         """Return the output layer's weight [vocab, hidden] on the CPU."""
@@ -229,9 +240,13 @@ class Models:
     ) -> Callable[[Tensor], Tensor]:
         """Return the target's output layer for a drafter, restricted to the tokens `ids` if given.
 
-        A drafter that scores the whole vocabulary shares the target's layer, unless `precision`
-        asks for a quantization that the target does not have. Any other drafter gets a copy. If
-        `precision` is None, the back end may round that copy's weights for speed.
+        There are three cases:
+
+        - The target's own layer is shared if the drafter scores the whole vocabulary, and
+          `precision` is None, "none" or the target's own precision.
+        - Otherwise, if `precision` is None, the result is a copy that the back end may round for
+          speed.
+        - Otherwise the result is a copy in that `precision`.
         """
         placement = self.draft_placement
         if precision is not None:
@@ -246,4 +261,4 @@ class Models:
         weight = weight.to(placement.device)
         if precision is None:
             return placement.backend.pack_rounded(weight.to(placement.dtype))
-        return placement.pack(weight, None)
+        return placement.pack(weight, bias=None)

@@ -29,7 +29,7 @@ _TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(token_adapter\.)?base_layer(?=\.)")
 # For a layer that was fine-tuned in full, PEFT may also store a duplicate and the untrained
 # original. Both are ignored.
-_SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+_DUPLICATE_OR_ORIGINAL = re.compile(r"\.(modules_to_save|original_module)\.")
 # An adapter that sets any of these options cannot be merged by adding to the base's weights.
 _UNMERGEABLE_OPTIONS = (
     "alora_invocation_tokens",
@@ -61,7 +61,9 @@ class Lora:
         # self._parts[tensor's name in the base][part] is that part's name in the adapter's file.
         self._parts: dict[str, dict[str, str]] = defaultdict(dict)
         for stored_name in self.checkpoint.shapes:
-            if not _SPARE_COPY.search(stored_name):
+            # For a fully fine-tuned layer, PEFT may also store a duplicate and the untrained
+            # original. Merging needs neither.
+            if not _DUPLICATE_OR_ORIGINAL.search(stored_name):
                 base_name, part = _base_name_and_part(stored_name)
                 self._parts[base_name][part] = stored_name
 

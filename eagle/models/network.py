@@ -17,11 +17,13 @@ from eagle.nn.state_cache import AdvanceStates, RecurrentLayers
 class NetworkOutput(NamedTuple):
     """What one pass through a network returns."""
 
-    # [rows, n, width] The inputs of the layers in `taps`, then the last hidden state.
+    # [rows, tokens, feature_width] The inputs of the layers that the caller asked for, then the
+    # last hidden state. They are concatenated on the last axis.
     features: Tensor
-    # [rows, scored, vocab] This is None unless `Network.scores_in_its_pass` is set.
+    # [rows, scored_tokens, vocab] The logits of the tokens that the caller asked for. They are None
+    # if the network leaves the logits to a separate call of `Network.logits`.
     logits: Tensor | None = None
-    # [rows, n, width] The keys and values of the `key_value_layers` that `Network.run` was given.
+    # [rows, tokens, key_value_width] The keys and values of the layers that the caller asked for.
     keys_and_values: Tensor | None = None
 
 
@@ -58,7 +60,10 @@ class Network:
 
     @property
     def like(self) -> Tensor:
-        """A tensor that has the device and the type in which the network computes."""
+        """A tensor that has the dtype and the device in which the network computes.
+
+        Its values do not matter. It serves to make new tensors like it, as in `like.new_empty`.
+        """
         raise NotImplementedError
 
     @property
@@ -79,12 +84,13 @@ class Network:
         scored: Tensor | None = None,
         key_value_layers: Sequence[int] = (),
     ) -> NetworkOutput:
-        """Run `tokens` [rows, n] through all the layers, which mix tokens by way of `attend`.
+        """Run the ids `tokens` [rows, tokens] through the layers, which mix tokens with `attend`.
 
-        `taps` lists the layers whose inputs are returned. `scored` [rows, k] holds the indices of
-        the tokens whose logits are needed. If it is None, all the tokens get logits. For each layer
-        in `key_value_layers`, the keys and then the values are concatenated into
-        `NetworkOutput.keys_and_values`.
+        `taps` lists the layers whose inputs are returned. `scored` [rows, scored_tokens] holds the
+        indices of the tokens whose logits are needed. If it is None, all the tokens get logits.
+
+        `key_value_layers` lists the layers whose keys and values are returned. Each layer's keys
+        and then its values are concatenated on the last axis of `NetworkOutput.keys_and_values`.
         """
         raise NotImplementedError
 

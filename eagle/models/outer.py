@@ -25,7 +25,7 @@ from eagle.nn.architecture import config_digest
 from eagle.nn.checkpoint import weight_files
 
 _IN_A_LAYER = re.compile(r"\.\d+\.")
-# A checkpoint may also hold an MTP head, or the towers that read images and sound.
+# A checkpoint may also hold an MTP head, or the encoders that read images and sound.
 _IN_ANOTHER_MODEL = re.compile(r"(^|\.)(mtp|visual|vision\w*|audio\w*|multi_modal\w*)\.")
 _LAST_NORM_NAMES = (
     "norm",
@@ -167,8 +167,9 @@ class _OuterDecoder(LoadedDecoder):
         self.vocab_size = target.vocab_size
         self._name = target.name
         self._dtype = placement.dtype
-        self._embeddings = target.embeddings(lambda: self)
-        self._output_weight = target.output_layer(lambda: self).weight
+        # An `OuterTarget` reads these tensors from its files, so it never calls `get_decoder`.
+        self._embeddings = target.embeddings(get_decoder=lambda: self)
+        self._output_weight = target.output_layer(get_decoder=lambda: self).weight
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self._embeddings[tokens.cpu()].to(self.device, self._dtype)

@@ -74,8 +74,10 @@ class Placement:
         """Return why a model with this placement cannot be quantized, or None if it can.
 
         The reason continues a sentence that starts with a flag, as in "--quantize int8 needs
-        numba". `is_tuned` says whether the model can run on the back end's kernels (see
-        `Target.is_tuned`).
+        numba". `is_tuned` says whether the model can run on a back end's optimized kernels.
+
+        The quantized kernels are among those that the CPU compiles for a fused forward pass. So
+        quantizing needs all that fusing needs.
         """
         if self.hardware.kind != "cpu":
             return "runs only on a CPU; add --device cpu, or load a quantized checkpoint"
@@ -89,6 +91,7 @@ class Placement:
 
     def for_drafter(self, device: torch.device) -> "Placement":
         """Return the placement of an unquantized model that lies wholly on `device`."""
+        # This returns `self.backend`, unless that back end is for another kind of device.
         backend = backend_beside(self.backend, device)
         return replace(self, device=device, backend=backend, device_map=None, precision="none")
 
@@ -99,6 +102,7 @@ def place(
     """Return the placement that `options` ask for, or raise an error if it is impossible.
 
     `read_stored_dtype` returns the checkpoint's dtype. It is called only for `--dtype auto`.
+    `is_tuned` says whether the model can run on a back end's optimized kernels.
     """
     device = find_device(options.device)
     hardware = hardware_of(device)

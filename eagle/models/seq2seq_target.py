@@ -123,7 +123,7 @@ class Seq2SeqTarget(StoredTarget):
                 model,
                 self._read,
                 placement,
-                keep_int8=[output_path],
+                keep_int8=[output_path],  # If the rest were int4, the output layer would be int8.
                 keep_float32=loading.float32_paths(model, placement.dtype),
             )
         model.generation_config = self._settings

@@ -34,7 +34,10 @@ class Target(ABC):
     is_probed: ClassVar[bool] = False
     """Whether the model must be loaded and tested to learn if it can verify trees or chains."""
     is_tuned: ClassVar[bool] = False
-    """Whether the model may use a back end's attention, quantization and graphs."""
+    """Whether the model can run on a back end's optimized kernels, quantization and CUDA graphs.
+
+    "Tuned" means tuned for speed, and has nothing to do with fine-tuning.
+    """
     needs_inputs: ClassVar[bool] = False
     """Whether a prompt needs `Inputs` besides its token ids, such as an encoder's input."""
     reads_speech = False

@@ -1,4 +1,8 @@
-"""A causal language model that transformers' own modules run."""
+"""A causal language model that transformers' own modules run.
+
+A *step down* is a fallback to slower code. `step_downs.add` records which optimization is off and
+why, and logs a warning.
+"""
 
 from typing import Any
 
@@ -18,8 +22,8 @@ from eagle.models.tuned_decoder import TunedDecoder
 class TransformersTarget(StoredTarget):
     """Any causal language model that transformers knows. `load` picks its fastest decoder."""
 
-    is_probed = True
-    is_tuned = True
+    is_probed = True  # Only a test of the loaded model shows whether it can verify trees or chains.
+    is_tuned = True  # The model may run on a back end's optimized kernels and CUDA graphs.
 
     def __init__(self, files: TargetFiles, templates: Templates) -> None:
         super().__init__(files, describe_files(files), templates)
@@ -35,8 +39,10 @@ class TransformersTarget(StoredTarget):
                 decoder = self._load_fused(placement)
             else:
                 decoder = self._load_unpacked(placement)
+            # The decoder also reports any fallback that was needed while the weights were read.
             decoder.step_downs.extend(self.files.step_downs)
 
+            # Only a `TunedDecoder` can use the back end's optimized kernels.
             if isinstance(decoder, TunedDecoder):
                 speed_up(
                     decoder, placement.backend, placement.dtype, is_quantized=placement.is_quantized
@@ -73,7 +79,7 @@ class TransformersTarget(StoredTarget):
         # packed weights. They must be freed before the unpacked weights load.
         if decoder is None:
             decoder = self._load_unpacked(placement)
-            decoder.step_downs.add("packed layers", cause)
+            decoder.step_downs.add(without="packed layers", cause=cause)
         else:
-            decoder.step_downs.add("fused layers", cause)
+            decoder.step_downs.add(without="fused layers", cause=cause)
         return decoder

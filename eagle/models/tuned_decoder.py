@@ -1,4 +1,8 @@
-"""The decoder that runs a network on this package's cache, attention and fast paths."""
+"""The decoder that runs a network on this package's cache, attention and optimized kernels.
+
+"Tuned" means tuned for speed, and has nothing to do with fine-tuning. A *tap* is a layer whose
+input is returned as part of the features, for a head to read.
+"""
 
 from functools import cached_property, partial
 from typing import Any
@@ -30,8 +34,8 @@ class TunedDecoder(LoadedDecoder):
     """Runs a `Network` on trees, over a paged cache. A back end may replace its kernels."""
 
     supports: DraftSupport = "tree"
-    shares_prefixes = True
-    capturable = True
+    shares_prefixes = True  # A prompt can reuse the cache of an earlier text with the same start.
+    capturable = True  # The forward pass can be captured in a CUDA graph.
 
     def __init__(self, network: Network, name: str = "the model") -> None:
         """Wrap a network whose weights are already on their device."""
@@ -41,33 +45,39 @@ class TunedDecoder(LoadedDecoder):
         self.vocab_size = network.vocab_size
         self.fast_paths: list[str] = []
 
-        like = network.like
-        self.token_bytes = network.attention_layers.numbers_per_token * like.itemsize
+        dtype = network.like.dtype  # The network computes in this dtype.
+        self.token_bytes = network.attention_layers.numbers_per_token * dtype.itemsize
         self.pages = ModelPages()
-        if network.recurrent_layers.numbers:
-            one_state_bytes = network.recurrent_layers.numbers * state_dtype(like.dtype).itemsize
+
+        elements_per_state = network.recurrent_layers.numbers
+        self._has_recurrent_layers = elements_per_state > 0
+        if self._has_recurrent_layers:
+            # A text holds several recurrent states: its present one, and copies to resume from.
+            one_state_bytes = elements_per_state * state_dtype(dtype).itemsize
             self.state_bytes = STATES_PER_TEXT * one_state_bytes
+            # The engine counts memory in tokens, so `state_bytes` is also expressed in tokens.
             self.state_tokens = tokens_for_states(
-                self.state_bytes, self.token_bytes, network.hidden_size * like.itemsize
+                self.state_bytes, self.token_bytes, network.hidden_size * dtype.itemsize
             )
             self.pages = ModelPages(partial(StateStore, self.state_tokens))
-
-    # What the engine calls
 
     def new_cache(self, rows: int, tokens: int = 0) -> KVCache:
         network = self.network
         assert self.pages is not None
         store = self.pages.store(tokens)
-        if not self.state_tokens:
-            return KVCache(network.attention_layers, rows, store, network.like, self.attention)
+        dtype_and_device = network.like  # The cache takes both from this tensor.
+        if not self._has_recurrent_layers:
+            return KVCache(network.attention_layers, rows, store, dtype_and_device, self.attention)
         return StateCache(
             network.attention_layers,
             network.recurrent_layers,
             rows,
             store,
-            network.like,
+            dtype_and_device,
             self.attention,
             advance_states=network.advance_states,
+            # A CPU is faster on small tensors, so its rows share one budget of tokens for each
+            # chunk of a prefill.
             rows_share_chunk=hardware_of(self.device).prefers_small_blocks,
         )
 
@@ -76,14 +86,20 @@ class TunedDecoder(LoadedDecoder):
             return self._run_packed(batch)
 
         if batch.mask is not None:
-            output = self._run_and_score(batch, batch.tokens, batch.mask, None)
+            # This is a tree, and every node gets logits.
+            output = self._run_and_score(batch, batch.tokens, batch.mask, scored=None)
         elif self.network.scores_in_its_pass:
+            # This is a prefill, on a network that computes logits within each of its passes.
             output = prefill_with_scored_chunks(batch, partial(self._run_and_score, batch))
         else:
+            # This is a prefill, on a network whose logits are computed separately.
             output = self._prefill_then_score(batch)
 
-        experts = self.network.experts_read() if batch.wants_experts else None
-        return output if experts is None else output._replace(experts=experts[None])
+        # A mixture-of-experts model can report how many experts a layer used, on average.
+        expert_count = self.network.experts_read() if batch.wants_experts else None
+        if expert_count is None:
+            return output
+        return output._replace(experts=expert_count.unsqueeze(0))
 
     def _run_and_score(
         self, batch: ForwardBatch, tokens: Tensor, mask: TreeMask, scored: Tensor | None
@@ -91,20 +107,24 @@ class TunedDecoder(LoadedDecoder):
         """Run `tokens` under `mask`, and return their features and logits.
 
         `tokens` is a whole batch or a chunk of it. Its keys and values go into the cache
-        uncommitted.
+        uncommitted. `scored` [rows, scored_tokens] holds the indices of the tokens whose logits are
+        needed. None means all.
         """
+        key_value_layers = self._last_full_and_sliding_layers if batch.wants_keys_and_values else ()
         output = self.network.run(
             tokens,
             batch.cache.attention(mask),
             batch.taps,
             scored=scored,
-            key_value_layers=self._last_layer_indices if batch.wants_keys_and_values else (),
+            key_value_layers=key_value_layers,
         )
         logits = self.logits(output.features) if output.logits is None else output.logits
         return ForwardOutput(output.features, logits, output.keys_and_values)
 
     def _prefill_then_score(self, batch: ForwardBatch) -> ForwardOutput:
         """Prefill a batch in chunks, and then apply the output layer to each row's last token."""
+        # `batch.counts` holds the prompts' lengths. For each chunk, `extend` yields a slice of the
+        # token axis and the attention to run it with. It commits the chunk afterwards.
         chunks = [
             self.network.run(batch.tokens[:, columns], attend, batch.taps).features
             for columns, attend in batch.cache.extend(batch.counts)
@@ -121,8 +141,6 @@ class TunedDecoder(LoadedDecoder):
         scored = batch.tokens.new_zeros(1, 1) if self.network.scores_in_its_pass else None
         features = self.network.run(batch.tokens, attend, batch.taps, scored=scored).features
         return ForwardOutput(features, logits=features[:, :0, :0])
-
-    # What drafters and training call
 
     @property
     def model(self) -> Any:
@@ -144,9 +162,10 @@ class TunedDecoder(LoadedDecoder):
     @property
     def packs_texts(self) -> bool:
         # `PackedAttention` supports neither recurrent layers nor attention sinks. A compiled
-        # (`fused`) model reads one text at a time, which is still faster than packing without it.
+        # (`fused`) model cannot read packed texts either. Running one text at a time in the
+        # compiled model is faster than packing them for the uncompiled model.
         has_sinks = any(layer.sinks is not None for layer in self.attention_layers.shapes)
-        return self.fused is None and not self.state_tokens and not has_sinks
+        return self.fused is None and not self._has_recurrent_layers and not has_sinks
 
     @property
     def returns_keys_and_values(self) -> bool:
@@ -158,7 +177,7 @@ class TunedDecoder(LoadedDecoder):
 
         `ForwardOutput.keys_and_values` holds the keys and values of these two layers.
         """
-        return [self.attention_layers.shapes[index] for index in self._last_layer_indices]
+        return [self.attention_layers.shapes[index] for index in self._last_full_and_sliding_layers]
 
     @property
     def key_value_width(self) -> int:
@@ -166,14 +185,16 @@ class TunedDecoder(LoadedDecoder):
         return sum(2 * layer.kv_heads * layer.head_dim for layer in self.last_layers)
 
     @cached_property
-    def _last_layer_indices(self) -> tuple[int, int]:
+    def _last_full_and_sliding_layers(self) -> tuple[int, int]:
+        """The indices of the last full-attention layer and of the last sliding-window layer."""
         layers = list(enumerate(self.attention_layers.shapes))
         full = [index for index, layer in layers if layer.window is None]
         sliding = [index for index, layer in layers if layer.window is not None]
         require(full and sliding, "the target does not have both full and sliding layers")
         return full[-1], sliding[-1]
 
-    # What a back end calls. `TunableDecoder` describes these.
+    # The members below implement `TunableDecoder`, the interface through which a back end installs
+    # its kernels.
 
     @property
     def attention_layers(self) -> AttentionLayers:

@@ -30,7 +30,8 @@ def pad_token_of(generation_config: Any) -> Tensor | None:
 def callers_keywords(model_kwargs: Mapping[str, Any]) -> set[str]:
     """Return the names of the `model_kwargs` that the user passed to `generate`.
 
-    The arguments that `generate` added by itself are left out.
+    The result is meant for an error message, so a cache that the user passed appears as a phrase
+    and not as its keyword. The arguments that `generate` added by itself are left out.
     """
     names = set()
     for name, value in model_kwargs.items():

@@ -59,6 +59,8 @@ class PackedExperts(nn.Module):
         activations = self._activate(self.up(hidden[:, None], experts))
         outputs = self.down(activations, experts)
 
+        # The experts' outputs are added as whole vectors. A compiled CPU program would run
+        # `.sum(1)` as a separate short sum for every channel.
         weighted = (outputs * weights[:, :, None]).unbind(1)
         total = weighted[0]
         for output in weighted[1:]:
@@ -93,7 +95,7 @@ class ExpertTally:
         self._packed_counts = [
             module.up.distinct for module in model.modules() if isinstance(module, PackedExperts)
         ]
-        self._hooked_counts = {
+        self._count_by_unpacked_layer = {
             module: torch.zeros((), device=device)
             for module in model.modules()
             if is_layer_of_experts(module)
@@ -103,13 +105,13 @@ class ExpertTally:
     def counting(self) -> Iterator[None]:
         """Count the experts of the forward passes within this context."""
         with ExitStack() as hooks:
-            for module in self._hooked_counts:
-                hooks.enter_context(module.register_forward_pre_hook(self._count))
+            for layer in self._count_by_unpacked_layer:
+                hooks.enter_context(layer.register_forward_pre_hook(self._count))
             yield
 
     def mean(self) -> Tensor | None:
         """Return the mean of the layers' counts, or None for a model without experts."""
-        counts = [*self._packed_counts, *self._hooked_counts.values()]
+        counts = [*self._packed_counts, *self._count_by_unpacked_layer.values()]
         return torch.stack(counts).mean() if counts else None
 
     def _count(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -120,4 +122,4 @@ class ExpertTally:
         # capture.
         ordered = inputs[1].flatten().sort().values
         changes = (ordered.diff() != 0).sum()
-        self._hooked_counts[module].copy_(1 + changes)
+        self._count_by_unpacked_layer[module].copy_(1 + changes)

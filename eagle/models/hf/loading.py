@@ -22,11 +22,11 @@ from eagle.models.hf.architecture import auto_class
 from eagle.models.hf.private import private_list
 
 # Older checkpoints store these buffers, which transformers computes for itself.
-_COMPUTED = re.compile(
+_RECOMPUTED_BUFFER = re.compile(
     r".*\.((attn|attention)\.(bias|causal_mask)|masked_bias|inv_freq|position_ids|version)"
 )
-# A multimodal checkpoint's towers for images and sound are not needed for text.
-_OF_ANOTHER_TOWER = re.compile(
+# A multimodal checkpoint's encoders for images and sound are not needed for text.
+_VISION_OR_AUDIO_TENSOR = re.compile(
     r"(model\.)?(vision_model|vision_tower|visual|audio_tower|multi_modal_projector)\..*"
 )
 _LAYER_NUMBER = re.compile(r"\blayers\.(\d+)\.")
@@ -54,11 +54,12 @@ def load_model(
         quantized.ask_to_dequantize(config, files)
 
     devices: str | dict[str, torch.device] | None = device_map
-    # Some quantized models cannot be moved once they are loaded, so they load straight onto
-    # `device`. A model that is dequantized for the CPU is exempt, because it never moves.
-    stays_on_host = not hardware_of(device).has_own_memory
-    is_plain_on_host = not files.quantization or (dequantizes and stays_on_host)
-    if not devices and not is_plain_on_host:
+    # Some quantized models cannot be moved once they are loaded, so a quantized checkpoint loads
+    # straight onto `device`. That is unnecessary if it is dequantized and stays on the CPU.
+    stays_on_cpu = not hardware_of(device).has_own_memory
+    is_dequantized_on_cpu = dequantizes and stays_on_cpu
+    must_load_on_device = bool(files.quantization) and not is_dequantized_on_cpu
+    if must_load_on_device and not devices:
         devices = {"": device}
     if devices:
         import_extra("accelerate", "split")
@@ -156,7 +157,7 @@ def _is_needless(name: str, model: Any) -> bool:
     # A multi-token prediction (MTP) head is stored as extra layers after the model's last one.
     if has_mtp_head and layer and int(layer[1]) >= config.num_hidden_layers:
         return True
-    if _COMPUTED.fullmatch(name) or _OF_ANOTHER_TOWER.fullmatch(name):
+    if _RECOMPUTED_BUFFER.fullmatch(name) or _VISION_OR_AUDIO_TENSOR.fullmatch(name):
         return True
     ignored = private_list(model, "_keys_to_ignore_on_load_unexpected")
     return any(re.search(pattern, name) for pattern in ignored)

@@ -2,7 +2,8 @@
 
 A token mixer is an operation through which a token reads other tokens: attention, a convolution or
 a scan (the gated delta rule or Mamba2). Everything else in a decoder treats each token by itself,
-so it needs no change for a tree. A `Mix` is an object that supplies the mixers for one pass.
+so it needs no change for a tree. A `Mix` is an object that supplies the mixers for one pass. A
+`Survey` takes the place of a `Mix` in one trial pass, and only records what each layer asks for.
 
 transformers lets each mixer be replaced. Attention goes through its `AttentionInterface`. Its
 recurrent families call a few shared functions, which kernels from the Hub may replace. This file
@@ -38,7 +39,7 @@ from eagle.models.hf.private import private
 from eagle.models.hf.survey import Survey, SurveyedAttention, SurveyedMask
 
 ATTENTION = "eagle_tree"  # The name of this package's attention in transformers' interface.
-# The name of a stand-in attention, which only records its calls and masks in a `Survey`.
+# The name of a stand-in attention, which only records each call and each mask in a `Survey`.
 _SURVEY = "eagle_tree_survey"
 _ATTENTION_FIELD = "_attn_implementation_internal"  # A config names its attention in this field.
 _VECTOR_WIDTH = 16  # The CPU's scan needs the width of its values to be a multiple of this.
@@ -53,8 +54,9 @@ class Pass:
     mix: Any
     # The keys and the values of each attention layer that has run so far.
     keys_and_values: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    convolutions: Iterator[int] = field(default_factory=count)
-    scans: Iterator[int] = field(default_factory=count)
+    # These two counters yield 0, 1, 2 and so on. Each convolution or scan takes its index from one.
+    convolution_indices: Iterator[int] = field(default_factory=count)
+    scan_indices: Iterator[int] = field(default_factory=count)
 
 
 _current_pass: ContextVar[Pass] = ContextVar("pass")
@@ -88,24 +90,30 @@ class Mixers:
         self._model = model
         self._configs = _configs_in(model)
         for config in self._configs:
-            private(config, _ATTENTION_FIELD)
+            private(config, _ATTENTION_FIELD)  # This raises `Unsupported` if the field is missing.
         self._recurrent_overrides: list[_Override] = []
         for module in model.modules():
             self._recurrent_overrides += _recurrent_overrides(module)
 
     @contextmanager
-    def using(self, mix: object, attention: str = ATTENTION) -> Iterator[Pass]:
-        """Within this context, the model uses the mixers of `mix`. Call it without a cache."""
-        overrides = [_Override(config, _ATTENTION_FIELD, attention) for config in self._configs]
+    def using(self, mix: object, attention_name: str = ATTENTION) -> Iterator[Pass]:
+        """Within this context, the model uses the mixers of `mix`.
+
+        The model must be called with `use_cache=False`. `attention_name` selects the function in
+        transformers' `AttentionInterface` that its layers call.
+        """
+        overrides = [
+            _Override(config, _ATTENTION_FIELD, attention_name) for config in self._configs
+        ]
         with _overridden(overrides + self._recurrent_overrides), mixing(mix) as current:
             yield current
 
     @torch.inference_mode()
     def survey(self, device: torch.device) -> Survey:
-        """Pass one token through the model, and return what its layers did."""
+        """Pass one token through the model, and return a record of its layers' calls of mixers."""
         survey = Survey()
         zero = torch.zeros(1, 1, dtype=torch.long, device=device)
-        with self.using(survey, _SURVEY):
+        with self.using(survey, attention_name=_SURVEY):
             self._model(
                 input_ids=zero,
                 position_ids=zero,
@@ -131,15 +139,15 @@ def _recurrent_overrides(module: nn.Module) -> list[_Override]:
     if not kernel_names:
         return []
 
-    # The `kernels` library gives a recurrent layer one small module, here called a slot, for each
-    # replaceable function. Overriding a slot's `forward` replaces that function.
-    slots = {slot.kernel_layer_name: slot for slot in private(module, "_kernel_funcs").values()}
+    # The `kernels` library gives a recurrent layer one small module for each replaceable function.
+    # Overriding the `forward` of such a kernel module replaces that function.
+    kernel_modules = private(module, "_kernel_funcs").values()
+    by_name = {kernel_module.kernel_layer_name: kernel_module for kernel_module in kernel_modules}
     overrides = []
     for name in kernel_names:
-        require(name in slots, f"{type(module).__name__} has no kernel named {name}", Unsupported)
-        overrides.append(
-            _Override(slots[name], "forward", MethodType(_REPLACEMENTS[name], slots[name]))
-        )
+        require(name in by_name, f"{type(module).__name__} has no kernel named {name}", Unsupported)
+        replacement = MethodType(_REPLACEMENTS[name], by_name[name])
+        overrides.append(_Override(by_name[name], "forward", replacement))
 
     # The class's own `forward` must run, even if a kernel from the Hub has replaced the whole
     # layer.
@@ -150,9 +158,9 @@ def _recurrent_overrides(module: nn.Module) -> list[_Override]:
 def _replaceable_kernels_of(module: nn.Module) -> list[str]:
     """Return the kernel names of the recurrent functions that a module's `forward` mentions.
 
-    The names are found in the code of `forward`, and not in the module's `_kernel_funcs`. If a
-    function is missing from `_kernel_funcs`, the caller can then raise an error that names it.
-    Otherwise the only symptom would be wrong logits.
+    The `kernels` library lists a module's replaceable functions in `_kernel_funcs`, but that list
+    might lack one. Such a function would stay unreplaced, and silently give wrong logits. So the
+    names are taken from the code of `forward`, and the caller checks that each one is in the list.
     """
     forward = inspect.unwrap(type(module).forward)
     if not inspect.isfunction(forward):
@@ -177,7 +185,8 @@ def _overridden(overrides: list[_Override]) -> Iterator[None]:
                 vars(owner)[name] = original
 
 
-# transformers calls the functions below with the arguments of the functions that they replace.
+# Each function from `_note_mask` to `_mamba2` replaces one of transformers' functions, so it takes
+# the same arguments as the original.
 
 
 def _note_mask(
@@ -188,7 +197,7 @@ def _note_mask(
     local_size: int | None = None,
     **_: Any,
 ) -> Tensor:
-    """Record a mask's function in the survey, and return a placeholder tensor for the mask.
+    """Record a mask's function in the pass's `Survey`, and return a placeholder for the mask.
 
     The survey later recognizes the placeholder when a layer passes it to attention.
     """
@@ -206,7 +215,7 @@ def _note_attention(
     attention_mask: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Note one layer's call of attention in the survey, and return zeros of the right shape."""
+    """Note one layer's call of attention in the pass's `Survey`, and return zeros as output."""
     survey = _current_pass.get().mix
     survey.attentions.append(SurveyedAttention(module, key, value, attention_mask, options))
     rows, heads, tokens, _ = query.shape
@@ -238,7 +247,7 @@ def _attend(
 
 
 def _convolve(
-    slot: nn.Module,
+    _kernel_module: nn.Module,  # The unused `self` of the `forward` that this function replaces.
     layer: nn.Conv1d,
     inputs: Tensor,
     *_: Any,
@@ -248,14 +257,15 @@ def _convolve(
     """Apply a causal convolution and its activation to `inputs` [rows, channels, tokens]."""
     current = _current_pass.get()
     weight = layer.weight[:, 0]
-    output = current.mix.convolve(next(current.convolutions), inputs.mT, weight, layer.bias)
+    convolution_index = next(current.convolution_indices)
+    output = current.mix.convolve(convolution_index, inputs.mT, weight, layer.bias)
     if activation:
         output = ACT2FN[activation](output)
     return output.mT
 
 
 def _delta_rule(
-    slot: nn.Module,
+    _kernel_module: nn.Module,  # The unused `self` of the `forward` that this function replaces.
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -263,7 +273,11 @@ def _delta_rule(
     beta: Tensor,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Apply the gated delta rule. transformers calls the log decay `g`, and the gate `beta`."""
+    """Apply the gated delta rule. transformers calls the log decay `g`, and the gate `beta`.
+
+    The original returns the output and the final state. Here the second result is None, because our
+    own cache keeps the state.
+    """
     query = query.float()
     key = key.float()
     if options.get("use_qk_l2norm_in_kernel"):
@@ -274,7 +288,7 @@ def _delta_rule(
 
 
 def _mamba2(
-    slot: nn.Module,
+    _kernel_module: nn.Module,  # The unused `self` of the `forward` that this function replaces.
     mixer: Any,
     inputs: Tensor,
     keys: Tensor,
@@ -295,20 +309,22 @@ def _mamba2(
     log_decay = -mixer.A_log.float().exp() * time_steps
 
     scanned = _scan(queries, keys, input_heads * time_steps[..., None], log_decay, gate=None)
-    skipped = input_heads * mixer.D[:, None]
-    return (scanned + skipped).flatten(2).to(inputs.dtype)
+    skip_connection = input_heads * mixer.D[:, None]
+    return (scanned + skip_connection).flatten(2).to(inputs.dtype)
 
 
 def _scan(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, gate: Tensor | None
 ) -> Tensor:
-    """Run this pass's next scan. The values are padded to a multiple of `_VECTOR_WIDTH` for it."""
+    """Run the next scan layer of the present pass, through the pass's `Mix`."""
     current = _current_pass.get()
     value_dim = value.shape[3]
+    # The CPU's kernel reads whole vectors, so the values are padded to fill the last vector.
     padding = -value_dim % _VECTOR_WIDTH
     if padding:
         value = F.pad(value, (0, padding))
-    output = current.mix.scan(next(current.scans), query, key, value, log_decay, gate)
+    scan_index = next(current.scan_indices)
+    output = current.mix.scan(scan_index, query, key, value, log_decay, gate)
     return output[..., :value_dim]
 
 

@@ -25,9 +25,11 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 class HfOutput(NamedTuple):
     """The results of one call of a transformers model."""
 
-    # [rows, n, width] The inputs of the layers in `taps`, then the last hidden state.
+    # [rows, tokens, width] The inputs of the layers that the caller asked for, then the last hidden
+    # state. They are concatenated on the last axis.
     features: Tensor
-    logits: Tensor  # [rows, scored, vocab]
+    # [rows, scored_tokens, vocab] The logits of the tokens that the caller asked for, or of all.
+    logits: Tensor
     cache: Any  # The cache that the model returned, if any.
 
 
@@ -50,10 +52,10 @@ class HfModel:
     def run(
         self, tokens: Tensor, taps: Sequence[int], scored: Tensor | None = None, **inputs: Any
     ) -> HfOutput:
-        """Call the model on `tokens` [rows, n], with `inputs` as its other arguments.
+        """Call the model on the ids `tokens` [rows, tokens], with `inputs` as its other arguments.
 
-        `taps` lists the layers whose inputs are returned. `scored` [rows, k] holds the indices of
-        the tokens whose logits are needed. If it is None, all the tokens get logits.
+        `taps` lists the layers whose inputs are returned. `scored` [rows, scored_tokens] holds the
+        indices of the tokens whose logits are needed. If it is None, all the tokens get logits.
         """
         last_states = []
 
@@ -92,7 +94,9 @@ class HfModel:
     def logits(self, features: Tensor) -> Tensor:
         """Multiply the last hidden state by the output layer's weight, without a bias or a cap."""
         last_state = features[..., -self.hidden_size :]
+        # A packed layer is faster, but it can be used only if it would add no bias.
         if not isinstance(self.output_module, PackedLinear) or self._output_bias is not None:
+            # `_output_weight` already includes the model's factor on its logits.
             return F.linear(last_state, self._output_weight)
         factor = logit_factor(self.config)
         return self.output_module(last_state if factor == 1 else last_state * factor)

@@ -56,7 +56,7 @@ class MtpLayer:
         """Run the layer, without the final norm, on `hidden` [rows, tokens, hidden]."""
         rotary_embedding = self._rotary_embedding.to(hidden.device)
         cos_and_sin = rotary_embedding(hidden, attend.positions)
-        with mixing(attend):
+        with mixing(attend):  # In this context, the layer's attention calls `attend`.
             return self.layers[0](hidden, position_embeddings=cos_and_sin, attention_mask=None)
 
 

@@ -47,13 +47,17 @@ class HfNetwork(Network):
         self.vocab_size = self.hf.vocab_size
         self.hidden_size = self.hf.hidden_size
         self.fused: _FusedPass | None = None
-        self._like = torch.empty(0, device=self.hf.device, dtype=model.dtype)
-        self._tally = ExpertTally(model, self.hf.device)
+        # This empty tensor only carries the dtype and the device in which the model computes.
+        self._dtype_and_device = torch.empty(0, device=self.hf.device, dtype=model.dtype)
+        self._expert_tally = ExpertTally(model, self.hf.device)
         self._mixers = Mixers(model)
 
+        # A trial pass of one token shows which token mixers the model calls, and their sizes.
         survey = self._mixers.survey(self.hf.device)
         self.attention_layers = survey.attention_layers()
         self.recurrent_layers = survey.recurrent_layers()
+        # If the pass reached none of our mixers, the model's attention bypasses transformers'
+        # interface, and cannot be replaced.
         require(
             self.attention_layers.shapes or self.recurrent_layers.numbers,
             "it has its own attention",
@@ -66,7 +70,8 @@ class HfNetwork(Network):
 
     @property
     def like(self) -> Tensor:
-        return self._like
+        """A tensor that has the dtype and the device in which the network computes."""
+        return self._dtype_and_device
 
     @property
     def advance_states(self) -> AdvanceStates:
@@ -85,17 +90,21 @@ class HfNetwork(Network):
         scored: Tensor | None = None,
         key_value_layers: Sequence[int] = (),
     ) -> NetworkOutput:
+        """Run `tokens` through the compiled program if possible, and otherwise through the modules.
+
+        `scored` holds the indices of the tokens that need logits. `Network.run` describes the rest.
+        """
         if isinstance(attend, CachedAttention):
             if self.fused is not None:
                 return self.fused.run(tokens, attend, taps, scored, key_value_layers)
             attend = CachedMix(attend)
 
-        with self._mixers.using(attend) as current, self._tally.counting():
+        with self._mixers.using(attend) as this_pass, self._expert_tally.counting():
             position_ids = self.hf.position_ids(attend.positions)
             output = self.hf.run(tokens, taps, scored, position_ids=position_ids, use_cache=False)
         if not key_value_layers:
             return NetworkOutput(output.features, output.logits)
-        keys_and_values = _side_by_side(current.keys_and_values, key_value_layers)
+        keys_and_values = _join_keys_and_values(this_pass.keys_and_values, key_value_layers)
         return NetworkOutput(output.features, output.logits, keys_and_values)
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -108,7 +117,7 @@ class HfNetwork(Network):
         return self.hf.output_layer()
 
     def experts_read(self) -> Tensor | None:
-        return self._tally.mean()
+        return self._expert_tally.mean()
 
 
 class _FusedPass:
@@ -149,7 +158,9 @@ class _FusedPass:
         self._hidden_states = result.hidden_states
         self._last_state = last_states[0]
         self._keys_and_values = recorded.keys_and_values
-        self._scoring = self._tracer.compile("logits", self._last_state, lambda: [result.logits])
+        self._logits_program = self._tracer.compile(
+            "logits", self._last_state, lambda: [result.logits]
+        )
 
     def run(
         self,
@@ -159,18 +170,24 @@ class _FusedPass:
         scored: Tensor | None,
         key_value_layers: Sequence[int],
     ) -> NetworkOutput:
-        """Do what `Network.run` does. Each choice of outputs is compiled at its first use."""
+        """Run one program from the tokens to their features, and a second one to their logits.
+
+        The first program is compiled once for each combination of `taps` and `key_value_layers`,
+        which list the layers whose inputs and whose keys and values are returned. `scored` holds
+        the indices of the tokens that need logits, or is None for all.
+        """
 
         def results() -> list[Tensor]:
             tensors = []
             if key_value_layers:
-                tensors.append(_side_by_side(self._keys_and_values, key_value_layers))
+                tensors.append(_join_keys_and_values(self._keys_and_values, key_value_layers))
             tensors += [self._hidden_states[tap] for tap in taps]
             return [*tensors, self._last_state]
 
         key = (tuple(key_value_layers), tuple(taps))
-        program = self._tracer.compile(key, self._source, results)
-        features = program.run_over(tokens[..., None].float(), attention)
+        features_program = self._tracer.compile(key, self._source, results)
+        token_ids = tokens[..., None].float()  # A program's input must be vectors of float32.
+        features = features_program.run_over(token_ids, attention)
 
         keys_and_values = None
         if key_value_layers:
@@ -181,13 +198,16 @@ class _FusedPass:
         last_state = features[..., -self._hidden_size :]
         if scored is not None:
             last_state = take(last_state, scored)
-        return NetworkOutput(features, self._scoring.run(last_state), keys_and_values)
+        return NetworkOutput(features, self._logits_program.run(last_state), keys_and_values)
 
 
-def _side_by_side(
+def _join_keys_and_values(
     keys_and_values: Sequence[tuple[Tensor, Tensor]], layers: Sequence[int]
 ) -> Tensor:
-    """Join the keys and then the values of each of `layers` into one tensor [rows, n, width]."""
+    """Join the keys and then the values of each of `layers` into one tensor.
+
+    Each input is [rows, kv_heads, tokens, head_dim], and the result is [rows, tokens, width].
+    """
     tensors: list[Tensor] = []
     for layer in layers:
         tensors += keys_and_values[layer]

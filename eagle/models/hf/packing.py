@@ -34,7 +34,7 @@ def load_packed(files: TargetFiles, placement: Placement) -> Any:
     """Return the model with packed layers, or raise `Unsupported` if it must load unpacked."""
     # A model with an adapter or with quantized weights cannot load by layer, so it loads whole.
     if files.lora or files.quantization:
-        model = load_model(files, placement.device, placement.dtype, None)
+        model = load_model(files, placement.device, placement.dtype, device_map=None)
         require(not getattr(model, "is_quantized", False), "it is already quantized", Unsupported)
     else:
         try:
@@ -44,7 +44,7 @@ def load_packed(files: TargetFiles, placement: Placement) -> Any:
                 f"this version of transformers cannot load by layer: {error}"
             ) from None
     _narrow_embeddings(model, placement)
-    pack_layers(model, placement, None)
+    pack_layers(model, placement, apart_from=None)
     return model.requires_grad_(False).eval()
 
 
@@ -79,10 +79,14 @@ def _packed(module: Any, placement: Placement, *, is_output: bool) -> nn.Module:
     weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
     bias = None if module.bias is None else module.bias.data.clone()
     outputs, inputs = weight.shape
+    # A layer with very few outputs is not quantized. It would save little, and such a layer may be
+    # a router, where rounding could send a token to other experts.
     if not is_output and inputs > _MAX_INPUTS_PER_OUTPUT * outputs:
         placement = replace(placement, precision="none")
 
     layer = placement.pack(weight, bias, keeps_int8=is_output)
+    # A packed layer has no `weight` or `bias`, but the model's code may look at them. Going through
+    # `vars` sets them as plain attributes, which `nn.Module` does not register.
     vars(layer).update(weight=_stand_in_for(weight), bias=bias)
     return layer
 
@@ -121,6 +125,8 @@ def _narrow_embeddings(model: Any, placement: Placement) -> None:
             continue
         weight = module.weight
         table = weight.data.to(placement.backend.narrowest_dtype(weight), copy=True)
+        # The model must go on seeing a float32 weight. So it gets a stand-in that takes no memory,
+        # and that looks up rows in `table` and widens them to float32.
         stand_in: Any = _stand_in_for(table).as_subclass(_NarrowTable)
         stand_in.table = table
 
@@ -145,7 +151,7 @@ def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
     unused = []
     for names in _grouped_by_layer(files.checkpoint.shapes):
         tensors = {name: files.checkpoint.read(name) for name in names}
-        _expect_matrices_in(model, _matrix_dtype(tensors))
+        _set_dtype_of_unread_matrices(model, _matrix_dtype(tensors))
         with without_progress_bars():
             report, _ = convert_and_load_state_dict_in_model(model, tensors, settings)
         require(
@@ -164,7 +170,7 @@ def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
     require(not missing, "it lacks tensors", Unsupported)
     refuse_unused(files, unused, model)
-    _copy_kept_tensors(model)
+    _copy_unpacked_tensors(model)  # Tensors such as norms may still be mapped from the files.
     return model
 
 
@@ -173,6 +179,8 @@ def _compute_unstored_buffers(model: Any) -> None:
     for name, buffer in list(model.named_non_persistent_buffers()):
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, torch.empty_like(buffer, device="cpu"))
+    # This computes the buffers' values. It makes no random weights, because the parameters are
+    # still on the meta device.
     model.initialize_weights()
 
 
@@ -203,7 +211,7 @@ def _matrix_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
     return reduce(torch.promote_types, {matrix.dtype for matrix in matrices})
 
 
-def _expect_matrices_in(model: Any, dtype: torch.dtype) -> None:
+def _set_dtype_of_unread_matrices(model: Any, dtype: torch.dtype) -> None:
     """Set the dtype of the matrices that have not been read yet and that packing will replace.
 
     transformers converts each stored tensor to the dtype of its parameter. Without this step, it
@@ -217,8 +225,11 @@ def _expect_matrices_in(model: Any, dtype: torch.dtype) -> None:
                 parameter.data = parameter.data.to(dtype)
 
 
-def _copy_kept_tensors(model: Any) -> None:
-    """Copy the tensors that packing does not replace, because they may be memory-mapped files."""
+def _copy_unpacked_tensors(model: Any) -> None:
+    """Copy the tensors that packing does not replace, such as the weights of norms.
+
+    They may be memory-mapped from the checkpoint. Rewriting its files would then change the model.
+    """
     for module in model.modules():
         if _will_be_replaced(module):
             continue

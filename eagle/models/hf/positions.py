@@ -60,10 +60,11 @@ def reads_positions_from_cache(hf: HfModel) -> bool:
 
 
 def _logits_with(hf: HfModel, positions: Tensor, cache: _ClaimingCache) -> Tensor:
-    """Return the logits [n, vocab] of a short text at `positions` [1, n], with this cache."""
+    """Return the logits [tokens, vocab] of a short text at `positions` [1, tokens], on `cache`."""
+    token_ids = positions % hf.vocab_size  # Any ids will do, if they are the same in every call.
     with with_fixed_experts():
         output = hf.model(
-            input_ids=positions % hf.vocab_size,
+            input_ids=token_ids,
             position_ids=positions,
             attention_mask=torch.ones_like(positions),
             use_cache=True,

@@ -68,13 +68,16 @@ def probed_decoder(
     `is_quantized` says that `--quantize` has rounded the weights. Such a model may use only the
     `TunedDecoder`, because no other decoder gives a token the same logits in every tree.
     """
-    _lift_huge_step_limits(model)
-    is_coarse = is_quantized or getattr(model, "is_quantized", False)
+    _fix_mamba2_time_step_limits(model)
+    # The weights are also rounded if the checkpoint itself is quantized.
+    has_rounded_weights = is_quantized or getattr(model, "is_quantized", False)
     faults: dict[str, str] = {}
     for make_decoder, ability in _DECODERS.items():
         try:
             with quietly():  # transformers would warn of slow code that only the probe runs.
-                decoder = _checked_decoder(make_decoder, model, max_positions, is_coarse=is_coarse)
+                decoder = _checked_decoder(
+                    make_decoder, model, max_positions, has_rounded_weights=has_rounded_weights
+                )
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A model may refuse a mask or a cache with any error.
@@ -83,14 +86,16 @@ def probed_decoder(
             faults[ability] = fault
             continue
 
+        # `step_downs` logs and records each fallback to slower code. Its warnings call the model by
+        # the name in `subject`.
         decoder.step_downs.subject = name
         for lost_ability, cause in faults.items():
-            decoder.step_downs.add(lost_ability, cause)
+            decoder.step_downs.add(without=lost_ability, cause=cause)
         return decoder
     raise Unsupported(f"{name} cannot decode, even without a cache: {fault}")
 
 
-def _lift_huge_step_limits(model: Any) -> None:
+def _fix_mamba2_time_step_limits(model: Any) -> None:
     """Make a Mamba2 layer's upper limit on its time step infinite, if float32 cannot hold it.
 
     JSON has no infinity, so Nemotron 3 Ultra's config says 1e308, to which torch cannot clamp.
@@ -102,22 +107,23 @@ def _lift_huge_step_limits(model: Any) -> None:
 
 
 def _checked_decoder(
-    make_decoder: _MakeDecoder, model: Any, max_positions: int, *, is_coarse: bool
+    make_decoder: _MakeDecoder, model: Any, max_positions: int, *, has_rounded_weights: bool
 ) -> LoadedDecoder:
     """Make a decoder and probe it. If its logits are wrong, raise an error that says why.
 
-    `is_coarse` says that the model is quantized in some way, so that it gets a wider tolerance.
+    A model that `has_rounded_weights` is quantized in some way, and gets a wider tolerance.
     """
     decoder = make_decoder(model, max_positions)
+    # The choice of experts is fixed, so that rounding cannot send a token to another expert.
     with with_fixed_experts():
         logits, reference = _probe(decoder, model)
-    fault = fault_of(logits, reference, model.dtype, is_quantized=is_coarse)
+    fault = fault_of(logits, reference, model.dtype, is_quantized=has_rounded_weights)
 
     if fault:
         # A mismatch in half precision is forgiven if it disappears in float32.
         may_be_rounding = model.dtype in HALF_TYPES and bool(logits.isfinite().all())
         is_only_rounding = may_be_rounding and _is_right_in_float32(
-            make_decoder, model, max_positions, is_coarse=is_coarse
+            make_decoder, model, max_positions, has_rounded_weights=has_rounded_weights
         )
         require(is_only_rounding, fault, Unsupported)
     if decoder.supports == "tree" and reads_positions_from_cache(HfModel(model, max_positions)):
@@ -126,7 +132,7 @@ def _checked_decoder(
 
 
 def _is_right_in_float32(
-    make_decoder: _MakeDecoder, model: Any, max_positions: int, *, is_coarse: bool
+    make_decoder: _MakeDecoder, model: Any, max_positions: int, *, has_rounded_weights: bool
 ) -> bool:
     """Return whether a half-precision model passes the probe when it computes in float32.
 
@@ -134,22 +140,24 @@ def _is_right_in_float32(
     rounding is gone, while a real fault remains.
     """
     try:
+        # The choice of experts is fixed, so that rounding cannot send a token to another expert.
         with with_fixed_experts(), with_float32_arithmetic():
             logits, reference = _probe(make_decoder(model, max_positions), model)
     except Exception:  # A kernel may refuse float32, or a widened weight may not fit in memory.
         return False
     # A deep model magnifies float32's rounding too, so the looser tolerance of float16 is used.
-    return fault_of(logits, reference, torch.float16, is_quantized=is_coarse) is None
+    return fault_of(logits, reference, torch.float16, is_quantized=has_rounded_weights) is None
 
 
 @torch.inference_mode()
 def _probe(decoder: LoadedDecoder, model: Any) -> tuple[Tensor, Tensor]:
-    """Return the decoder's logits [n, vocab] after some texts, and the model's own logits."""
-    logits = _decoder_logits(decoder)
-    reference = _model_logits(model, list(logits), decoder.device)
+    """Return the decoder's logits after some texts, and the model's own: both [texts, vocab]."""
+    logits_by_text = _decoder_logits(decoder)
+    texts = list(logits_by_text)
+    reference_by_text = _model_logits(model, texts, decoder.device)
     return (
-        torch.stack([logits[text].to(decoder.device) for text in logits]),
-        torch.stack([reference[text].to(decoder.device) for text in logits]),
+        torch.stack([logits_by_text[text].to(decoder.device) for text in texts]),
+        torch.stack([reference_by_text[text].to(decoder.device) for text in texts]),
     )
 
 

@@ -59,15 +59,20 @@ def refuse_unreadable(files: TargetFiles) -> None:
 
 
 def dequantizes(files: TargetFiles, device: torch.device) -> bool:
-    """Return whether the weights must be dequantized. If so on a GPU, also warn and say why."""
+    """Return whether the weights must be dequantized to run on `device`.
+
+    When a GPU cannot run them as they are, this also logs a warning that gives the reason.
+    """
     if files.quant_method not in _MIN_CAPABILITY:
         return False
-    if hardware_of(device).shares_host_cores:  # These formats have kernels only for GPUs.
+    is_cpu = hardware_of(device).shares_host_cores
+    if is_cpu:  # These formats have kernels only for GPUs.
         return True
     obstacle = _obstacle_to_kernels(files.quant_method, device)
     if obstacle:
         cause = f"{obstacle}; so its weights are dequantized, and take more memory"
-        files.step_downs.add(f"its {files.quant_method.upper()} kernels", cause)
+        # This logs the warning, and records the fallback.
+        files.step_downs.add(without=f"its {files.quant_method.upper()} kernels", cause=cause)
     return obstacle is not None
 
 

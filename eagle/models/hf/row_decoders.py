@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +35,13 @@ class _Row:
     text: list[int] = field(default_factory=list)  # Every token that has run, committed or not.
     committed: int = 0  # The number of tokens at the start of `text` that are committed.
     cache: Any = None
+
+
+class _CacheBytes(NamedTuple):
+    """The memory that a model's own cache takes for one text."""
+
+    per_token: int
+    fixed: int  # The part that does not grow with the text's length, such as recurrent states.
 
 
 class RowCache:
@@ -65,46 +72,56 @@ class PlainDecoder(HfDecoder):
 
     @property
     def token_bytes(self) -> int:  # type: ignore[override]
-        return self._cache_bytes[0]
+        """The cache memory that each token takes."""
+        return self._cache_bytes.per_token
 
     @property
     def state_bytes(self) -> int:  # type: ignore[override]
-        return self._cache_bytes[1]
+        """The cache memory that each text takes whatever its length, such as recurrent states."""
+        return self._cache_bytes.fixed
 
     @property
     def state_tokens(self) -> int:  # type: ignore[override]
+        """How many tokens take as much memory as `state_bytes`. The engine counts memory in tokens.
+
+        A token takes its `token_bytes` in the cache, plus its last hidden state, which is kept too.
+        """
         hidden_state_bytes = self.hf.hidden_size * self.model.dtype.itemsize
         return tokens_for_states(self.state_bytes, self.token_bytes, hidden_state_bytes)
 
     @cached_property
     @torch.inference_mode()
-    def _cache_bytes(self) -> tuple[int, int]:
-        """The memory that the model's own cache takes for each token, and for each text."""
+    def _cache_bytes(self) -> _CacheBytes:
+        """The cache's bytes per token and its fixed bytes per text, measured at two lengths."""
         length = min(_MEASURED_TOKENS, max(self.hf.max_positions // 4, 1))
         short_bytes = self._bytes_after(length)
         growth = self._bytes_after(2 * length) - short_bytes
-        return math.ceil(growth / length), max(short_bytes - growth, 0)
+        return _CacheBytes(per_token=math.ceil(growth / length), fixed=max(short_bytes - growth, 0))
 
     def _bytes_after(self, length: int) -> int:
         row = _Row()
-        self._forward(row, 0, [0] * length, taps=(), scored=1)
+        self._forward(row, start=0, tokens=[0] * length, taps=(), num_scored=1)
         return _bytes_in(row.cache)
 
     def new_cache(self, rows: int, tokens: int = 0) -> RowCache:
         return RowCache(rows)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
+        """Run each row by itself. The subclasses inherit this method, so it handles chains too."""
         rows = batch.cache.rows
         texts = batch.tokens.tolist()
         if batch.mask is None:
+            # A batch without a mask is a prefill, whose tokens are all committed at once.
             outputs = [
                 self._continue(row, row.committed, text[:count], batch.taps, scores_all=False)
                 for row, text, count in zip(rows, texts, batch.counts, strict=True)
             ]
-            batch.cache.commit(None, batch.counts)
+            batch.cache.commit(path=None, counts=batch.counts)
         else:
+            # A batch with a mask is a decoding step or a chain, which the caller commits later.
             # A draft model extends its chain by one token per call. The tokens of its earlier calls
-            # are in the cache but not committed, so the new tokens go after them.
+            # are in the cache but not committed, so the new tokens go after them. `mask.depths` has
+            # an entry for each of those earlier tokens, and for each new one.
             uncommitted = batch.mask.depths.shape[1] - batch.tokens.shape[1]
             outputs = [
                 self._continue(row, row.committed + uncommitted, text, batch.taps, scores_all=True)
@@ -118,9 +135,10 @@ class PlainDecoder(HfDecoder):
     def _continue(
         self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], *, scores_all: bool
     ) -> ForwardOutput:
-        """Run `tokens` after a row's first `start` tokens, and score all of them or the last.
+        """Run `tokens` after a row's first `start` tokens, and return their features and logits.
 
-        The features [n, width] and the logits [n or 1, vocab] have no axis for rows.
+        The features are [len(tokens), width]. With `scores_all`, the logits are
+        [len(tokens), vocab]. Otherwise only the last token gets logits, which are [1, vocab].
         """
         # Tokens past the model's `max_positions` are not run, and their outputs are zeros. Such
         # tokens are either padding, or part of a text that is too long for a draft model.
@@ -136,21 +154,22 @@ class PlainDecoder(HfDecoder):
         return ForwardOutput(features, F.pad(logits, padding) if scores_all else logits)
 
     def _forward(
-        self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
+        self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], num_scored: int
     ) -> HfOutput:
         """Call the model on `tokens`, which follow the row's first `start` tokens.
 
-        Only the last `scored` tokens get logits. Each subclass treats the row's cache differently.
+        Only the last `num_scored` tokens get logits. Each subclass treats the row's cache
+        differently.
         """
         inputs = {str(self.hf.cache_argument): row.cache, "use_cache": True}
-        output = self._run_row(tokens, taps, scored, **inputs)
+        output = self._run_row(tokens, taps, num_scored, **inputs)
         row.cache = output.cache
         return output
 
     def _run_row(
-        self, tokens: list[int], taps: Sequence[int], scored: int, **inputs: Any
+        self, tokens: list[int], taps: Sequence[int], num_scored: int, **inputs: Any
     ) -> HfOutput:
-        last_columns = torch.arange(len(tokens) - scored, len(tokens))[None]
+        last_columns = torch.arange(len(tokens) - num_scored, len(tokens))[None]
         return self.hf.run(torch.tensor([tokens], device=self.device), taps, last_columns, **inputs)
 
 
@@ -160,7 +179,7 @@ class ChainDecoder(PlainDecoder):
     supports = "chain"
 
     @cached_property
-    def _has_states(self) -> bool:
+    def _has_recurrent_states(self) -> bool:
         """Whether some layer caches a state besides keys and values, such as a recurrent one.
 
         Such a cache can be cropped only if it has recorded its earlier states.
@@ -169,15 +188,22 @@ class ChainDecoder(PlainDecoder):
         return any(type(layer) not in _KEY_VALUE_LAYERS for layer in layers)
 
     def _forward(
-        self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
+        self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], num_scored: int
     ) -> HfOutput:
+        """Crop the row's cache back to `start` tokens, and then call the model on `tokens`.
+
+        Only the last `num_scored` tokens get logits.
+        """
         rejected = len(row.text) - start
-        restarts_recording = self._has_states and start == row.committed
+        # A cache can crop recurrent states only back to one that it has recorded. Committed tokens
+        # are never cropped, so a new record begins whenever a pass starts right after them.
+        restarts_recording = self._has_recurrent_states and start == row.committed
         if row.cache is None:
             # A cache without a config keeps every key, even in a sliding-window layer. The masks
             # still apply the window.
-            row.cache = DynamicCache(config=self.hf.config if self._has_states else None)
+            row.cache = DynamicCache(config=self.hf.config if self._has_recurrent_states else None)
         elif rejected or restarts_recording:
+            # Even if no token was rejected, cropping discards the old record.
             row.cache.crop(-rejected)
 
         if restarts_recording:
@@ -188,16 +214,16 @@ class ChainDecoder(PlainDecoder):
             row.cache.activate_past_recording(
                 recurrent_states_to_keep=0 if is_prompt else len(tokens)
             )
-        return super()._forward(row, start, tokens, taps, scored)
+        return super()._forward(row, start, tokens, taps, num_scored)
 
 
 class UncachedDecoder(PlainDecoder):
     """Decodes without any cache, by running the whole text again for each token."""
 
     def _forward(
-        self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], scored: int
+        self, row: _Row, start: int, tokens: list[int], taps: Sequence[int], num_scored: int
     ) -> HfOutput:
-        return self._run_row(row.text[:start] + tokens, taps, scored, use_cache=False)
+        return self._run_row(row.text[:start] + tokens, taps, num_scored, use_cache=False)
 
 
 def _bytes_in(cache: Any) -> int:

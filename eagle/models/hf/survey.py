@@ -128,7 +128,8 @@ class Survey:
     def recurrent_layers(self) -> RecurrentLayers:
         """Describe the recurrent layers.
 
-        Raise `Unsupported` if the convolutions differ in size, or if the scans do.
+        They are convolutions and scans, which are delta rule or Mamba2 layers. Raise `Unsupported`
+        unless all the convolutions have the same size, and all the scans have the same size.
         """
         is_uniform = len(set(self._convolutions)) <= 1 and len(set(self._scans)) <= 1
         require(is_uniform, "its recurrent layers differ in size", Unsupported)
@@ -155,10 +156,11 @@ class Survey:
 
         # A layer that shares an earlier layer's keys passes the very same tensor.
         owner = next(earlier for earlier in self.attentions if earlier.key is key)
+        reused_layer_index = None if owner is attention else self.attentions.index(owner)
         return AttentionShape(
             kv_heads=key.shape[1],
             head_dim=key.shape[3],
             window=mask.window() if mask else None,
-            sinks=options.get("s_aux"),
-            reads=None if owner is attention else self.attentions.index(owner),
+            sinks=options.get("s_aux"),  # This is transformers' name for the attention sinks.
+            reads=reused_layer_index,
         )

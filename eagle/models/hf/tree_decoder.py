@@ -33,7 +33,8 @@ class TreeDecoder(HfDecoder):
         super().__init__(model, max_positions)
         require_layer_types(self.hf.config, ATTENTION_LAYER_TYPES)
         self.pages: ModelPages = ModelPages()
-        self._tally = ExpertTally(model, self.device)
+        self._expert_tally = ExpertTally(model, self.device)
+        # The survey is the record of a trial pass, which shows the masks that the layers use.
         self._survey = Mixers(model).survey(self.device)
 
     @cached_property
@@ -54,20 +55,22 @@ class TreeDecoder(HfDecoder):
         return SlotCache(self.pages.store(tokens), rows, self.device)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
-        if batch.mask is None:
+        if batch.mask is None:  # A batch without a tree's mask is a prefill.
             output = prefill_with_scored_chunks(batch, partial(self._run, batch))
         else:
-            output = self._run(batch, batch.tokens, batch.mask, None)
-        experts = self._tally.mean() if batch.wants_experts else None
-        return output if experts is None else output._replace(experts=experts[None])
+            output = self._run(batch, batch.tokens, batch.mask, scored=None)
+        experts = self._expert_tally.mean() if batch.wants_experts else None
+        return output if experts is None else output._replace(experts=experts.unsqueeze(0))
 
     def _run(
         self, batch: ForwardBatch, tokens: Tensor, mask: TreeMask, scored: Tensor | None
     ) -> ForwardOutput:
         """Run `tokens`, which is a whole batch or a chunk of it.
 
-        `scored` [rows, k] holds the indices of the tokens whose logits are needed. None means all.
+        `scored` [rows, scored_tokens] holds the indices of the tokens whose logits are needed. None
+        means all.
         """
+        # The message continues a warning about the model, so "it" is the model.
         require(self.hf.cache_argument, "it takes no cache")
         layout = CacheLayout(batch.cache, mask)
         cache_layers = [
@@ -80,7 +83,7 @@ class TreeDecoder(HfDecoder):
             "use_cache": True,
             str(self.hf.cache_argument): Cache(layers=cache_layers),
         }
-        with self._tally.counting():
+        with self._expert_tally.counting():
             output = self.hf.run(tokens, batch.taps, scored, **inputs)
         return ForwardOutput(output.features, output.logits)
 
@@ -100,6 +103,8 @@ class TreeDecoder(HfDecoder):
     @cached_property
     def _windows(self) -> dict[str, int | None]:
         """The window of each type of layer, as the model's own masks have it.
+
+        The masks come from `_survey`, which is the record of one trial pass through the model.
 
         If all the layers have the same window, the result has a single entry, under the key "any".
         """
@@ -152,8 +157,9 @@ class _PagedLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def _update(self, name: str, vectors: Tensor) -> Tensor:
         # The store makes this tensor at its first use, with the shape and the device of `vectors`.
-        tensor = self._store.tensor((self._index, name), 1, vectors)
-        return self._layout.update(tensor, 0, vectors)
+        # It holds only this layer's keys or only its values, so its axis of planes has length 1.
+        tensor = self._store.tensor(name=(self._index, name), planes=1, like=vectors)
+        return self._layout.update(tensor, plane=0, vectors=vectors)
 
     def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
         return self._layout.span, 0

@@ -38,15 +38,15 @@ class CrossCache(SlotCache):
 
     def __init__(self, store: PageStore, rows: int, device: torch.device) -> None:
         super().__init__(store, rows, device)
-        self.cross: list[_CrossKeysAndValues] = []
+        self.cross_kv: list[_CrossKeysAndValues] = []  # This has one entry for each row.
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         super().keep_rows(rows)
-        self.cross = [self.cross[row] for row in rows]
+        self.cross_kv = [self.cross_kv[row] for row in rows]
 
     def join(self, other: Self) -> None:
         super().join(other)
-        self.cross += other.cross
+        self.cross_kv += other.cross_kv
 
 
 class Seq2SeqDecoder(LoadedDecoder):
@@ -89,7 +89,7 @@ class Seq2SeqDecoder(LoadedDecoder):
         self.pages: ModelPages = ModelPages()
         # Detecting a language computes the cross-attention keys and values, which the request's
         # prefill needs next. They are kept here until then. The key is the encoder's output tensor.
-        self._waiting_cross = WeakIdKeyDictionary()
+        self._precomputed_cross_kv = WeakIdKeyDictionary()
 
     def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
         """Run the encoder on a prompt's inputs. For Whisper, detect the language if none is set."""
@@ -107,6 +107,8 @@ class Seq2SeqDecoder(LoadedDecoder):
     @cached_property
     @torch.inference_mode()
     def token_bytes(self) -> int:  # type: ignore[override]
+        """The bytes that one token's keys and values take in the self-attention cache."""
+        # Projecting a dummy hidden state shows the size of one key. A value has the same size.
         state = torch.zeros(1, 1, self._hidden_size, dtype=self._dtype, device=self.device)
         key = self._parts.blocks[0].self_attention.key(state)
         return 2 * len(self._parts.blocks) * key.nbytes
@@ -116,13 +118,16 @@ class Seq2SeqDecoder(LoadedDecoder):
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
         cache: CrossCache = batch.cache
-        for encoded in batch.inputs:
-            cache.cross.append(self._cross_of(encoded))
-        require(cache.cross, "this model has an encoder, so its prompts come from its `encode`")
+        for encoded in batch.inputs:  # Only a row's first pass carries its encoded source.
+            cache.cross_kv.append(self._cross_kv_of(encoded))
+        require(cache.cross_kv, "this model has an encoder, so its prompts come from its `encode`")
 
         if batch.mask is not None:
+            # A batch with a mask is a tree, and every node gets logits.
             features = self._features(batch.tokens, batch.mask, cache, batch.taps)
             return ForwardOutput(features, self.logits(features))
+
+        # Any other batch is a prefill, and only each row's last token gets logits.
         chunks = [
             self._features(batch.tokens[:, columns], mask, cache, batch.taps)
             for columns, mask in cache.chunks(batch.counts)
@@ -197,9 +202,10 @@ class Seq2SeqDecoder(LoadedDecoder):
         key = self._split_heads(attention.key(hidden))
         value = self._split_heads(attention.value(hidden))
 
-        # One tensor holds the whole cache. Plane `2 * index` has this layer's keys, and the next
-        # plane has its values.
-        tensor = cache.store.tensor("all", 2 * len(self._parts.blocks), key)
+        # One tensor holds all the layers' caches. The store makes it at its first use, with the
+        # heads, width and dtype of `key`. Along its axis of planes, entry `2 * index` has this
+        # layer's keys, and the next entry has its values.
+        tensor = cache.store.tensor(name="all", planes=2 * len(self._parts.blocks), like=key)
         keys = layout.update(tensor, 2 * index, key)
         values = layout.update(tensor, 2 * index + 1, value)
 
@@ -214,30 +220,31 @@ class Seq2SeqDecoder(LoadedDecoder):
         attention = self._parts.blocks[index].cross_attention
         queries = self._split_heads(attention.query(hidden)).split(1)
         outputs = []
-        for query, row in zip(queries, cache.cross, strict=True):
+        for query, row in zip(queries, cache.cross_kv, strict=True):
             keys, values = row[index]
             outputs.append(
                 F.scaled_dot_product_attention(query, keys, values, scale=self._parts.scale)
             )
         return attention.output(torch.cat(outputs).transpose(1, 2).flatten(2))
 
-    def _cross_of(self, encoded: EncodedInputs) -> _CrossKeysAndValues:
+    def _cross_kv_of(self, encoded: EncodedInputs) -> _CrossKeysAndValues:
         """Return a request's keys and values for cross-attention.
 
-        A draft model is given the target's encoded inputs. It runs its own encoder only if that
-        differs from the target's.
+        A draft model is given the output of the target's encoder. If the draft model's encoder has
+        other weights, it encodes the source again.
         """
         if encoded.made_by != self._encoder_digest:
             encoded = self.encode_inputs(encoded.prompt)
-        if encoded.states in self._waiting_cross:
-            return self._waiting_cross.pop(encoded.states)
+        # If Whisper detected this request's language, it left the result here for one more use.
+        if encoded.states in self._precomputed_cross_kv:
+            return self._precomputed_cross_kv.pop(encoded.states)
 
-        cross = []
+        cross_kv = []
         for block in self._parts.blocks:
             keys = self._split_heads(block.cross_attention.key(encoded.states))
             values = self._split_heads(block.cross_attention.value(encoded.states))
-            cross.append((keys.contiguous(), values.contiguous()))
-        return cross
+            cross_kv.append((keys.contiguous(), values.contiguous()))
+        return cross_kv
 
     def _split_heads(self, states: Tensor) -> Tensor:
         """Turn [rows, tokens, width] into [rows, heads, tokens, head_dim]."""
@@ -253,7 +260,8 @@ class Seq2SeqDecoder(LoadedDecoder):
         start_token = to_device([prompt.tokens[:1]], self.device)
         batch = ForwardBatch(tokens=start_token, cache=cache, counts=[1], inputs=[encoded])
         logits = self.forward(batch).logits[0, 0]
-        self._waiting_cross[encoded.states] = cache.cross[0]
+        # The request's prefill needs the same keys and values for cross-attention, so keep them.
+        self._precomputed_cross_kv[encoded.states] = cache.cross_kv[0]
 
         languages = sorted(self.model.generation_config.lang_to_id.values())
         language = languages[int(logits[languages].argmax())]

@@ -27,7 +27,7 @@ class AttentionParts(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The three sublayers of one decoder layer."""
+    """The modules of one decoder layer. Each `AttentionParts` includes its own norm."""
 
     self_attention: AttentionParts
     cross_attention: AttentionParts
@@ -50,7 +50,7 @@ class Parts:
     scale: float | None = None
     """The factor on attention's scores. None means 1 / sqrt(head_dim)."""
     position_bias: Callable[[Tensor], Tensor] | None = None
-    """Turns distances (key position - query position) into biases [rows, heads, tokens, span]."""
+    """Turns distances (key position - query position) into biases [rows, heads, queries, keys]."""
 
 
 def t5(model: Any) -> Parts:
@@ -72,6 +72,7 @@ def t5(model: Any) -> Parts:
     scales_output = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
     output_factor = config.d_model**-0.5 if scales_output else 1
     last_norm = _t5_norm(model.decoder.final_layer_norm)
+    # T5's feed-forward code reads a `weight` attribute, which our packed linear layers lack.
     _restore_t5_weight_attributes(model)
     return Parts(
         heads=config.num_heads,
@@ -109,7 +110,9 @@ def _t5_norm(norm: Any) -> Layer:
 
 
 def _restore_t5_weight_attributes(model: Any) -> None:
-    """Give each packed `wo` layer the `weight` attribute that transformers reads.
+    """Give each feed-forward output layer, `wo`, the `weight` attribute that transformers reads.
+
+    Loading replaced each linear layer with one that is packed for our kernels, and has no `weight`.
 
     If `wo.weight` is a tensor, transformers casts the input of `wo` to its dtype. A float16 model
     keeps `wo` in float32 and needs that cast, so its `wo.weight` becomes an empty float32 tensor.

@@ -33,7 +33,7 @@ class SourceChat(Chat):
         self, folder: Path, name: str, template: str | None, settings: Any, max_source_tokens: int
     ) -> None:
         """Open the tokenizer in `folder`. `settings` is the model's generation config."""
-        super().__init__(folder, name, template, None, max_source_tokens)
+        super().__init__(folder, name, template, fallback=None, context_length=max_source_tokens)
         self._settings = settings
         self._max_source_tokens = max_source_tokens
 
@@ -45,7 +45,8 @@ class SourceChat(Chat):
         Without a chat template, the messages are joined by newlines.
         """
         if self.tokenizer.chat_template:
-            return self.from_ids(super().prompt(messages, variables).tokens)
+            source = super().prompt(messages, variables)
+            return self.from_ids(source.tokens)  # This makes the tokens the encoder's input.
         self.refuse_audio(variables)
         return self.raw_prompt("\n".join(map(text_of, messages)))
 
@@ -57,8 +58,11 @@ class SourceChat(Chat):
         return prompt  # A source has its special tokens already.
 
     def at_content(self, prompt: TokenPrompt) -> TokenPrompt:
-        # The decoder's tokens need no change, because the chat template formats only the encoder's
-        # input.
+        """Return `prompt` unchanged, because the decoder starts its reply at once anyway.
+
+        `Chat.at_content` appends the template's tokens that make a model skip its reasoning. Here
+        the template formats only the encoder's input, so it has no such tokens for the decoder.
+        """
         return prompt
 
     def from_ids(self, ids: Sequence[int]) -> TokenPrompt:
@@ -99,7 +103,8 @@ class SpeechChat(SourceChat):
     def __init__(
         self, folder: Path, name: str, settings: Any, task: str | None, language: str | None
     ) -> None:
-        super().__init__(folder, name, None, settings, 0)
+        # The source is never text, so there is no chat template and no source token.
+        super().__init__(folder, name, template=None, settings=settings, max_source_tokens=0)
         try:
             self._extractor = transformers.AutoFeatureExtractor.from_pretrained(folder)
         except OSError as error:
