@@ -49,7 +49,9 @@ def choose_backend(
 
 
 def default_backend(device: torch.device, *, plain: bool = False) -> Backend:
-    """Return the usual back end of a device, for a model that no options describe.
+    """Return the usual back end of a device, for a caller that has no `TargetOptions`.
+
+    With `plain`, return the reference back end, which runs in plain torch.
 
     flash-attn is left out, because it is an optional package.
     """

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from eagle.nn.linear import PackedLinear
 
-# The kernel reads a matrix in fixed-size sets of rows (panels), and of columns if the weights are
-# quantized. Each expert must fill whole sets, so its rows and its columns are padded to a multiple
-# of this.
+# The kernel reads a matrix's rows in fixed-size sets, called panels. If the weights are quantized,
+# it also reads the columns in fixed-size groups. Each expert must fill whole panels and groups, so
+# its rows and its columns are padded to a multiple of this.
 _ALIGNMENT = 32
 
 
@@ -26,7 +26,11 @@ class ExpertProjection(nn.Module):
         experts_per_token: int,
         vectors_per_token: int,
     ) -> None:
-        """Pack the experts' weights. `pack` packs one plain matrix with its bias."""
+        """Pack the experts' weights. `pack` packs one plain matrix with its bias.
+
+        `vectors_per_token` is 1 if all of a token's experts read the same input, as in the up
+        projection. It equals `experts_per_token` if each has its own, as in the down projection.
+        """
         from eagle.backends.cpu.kernels.experts import ExpertProduct
 
         super().__init__()

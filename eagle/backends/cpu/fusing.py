@@ -33,4 +33,5 @@ class CpuTracer(forward.TracedForward):
         return CpuProgram(self.program(key, source, results))
 
     def advance_states(self, recurrent: Recurrent, moves: Tensor, shape: ScanShape) -> None:
+        """Apply accepted paths to the committed recurrent states, as `Recurrent.advance` does."""
         recurrent_kernels.advance(list(recurrent), moves, shape.key_heads, shape.value_dim)

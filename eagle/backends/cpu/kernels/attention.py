@@ -14,6 +14,18 @@ their activations turns the smallest difference into a large one.
 A *slot* is a place in a row's cache. In the committed prefix, a token's slot equals its position.
 The scratch slots after the prefix hold the nodes of a tree, whose positions follow from their
 depths.
+
+A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
+that describes the present run of the program, such as where its buffers lie. A buffer holds a row
+of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
+the part of the work that this call does, and there is one part for each thread.
+`block_of(run)` returns the forward pass's *block*: its tree mask, its page table, and the number of
+new tokens in each row of the batch.
+
+The functions that take a `Vectors` emit SIMD instructions. A vector holds LANES floats, and
+PANEL_WIDTH is two vectors. A *tile* is a few queries whose sums fit in the registers together.
+`vectors.at(address, count, stride=1)` is the pointer that lies `count * stride` bytes past
+`address`.
 """
 
 import numpy as np
@@ -65,8 +77,11 @@ _PLENTY_OF_TASKS = 4
 def attend(run: int, arguments: int, share: int) -> None:
     """Write each token's attention output [heads, head_dim] to the buffer `target`.
 
-    A token's row of `source` starts with its queries [heads, head_dim]. The keys are in `key_plane`
-    of the cache's tensor, and the values in the next plane. Both must already hold the new tokens.
+    A token's row of the buffer `source` starts with its queries [heads, head_dim].
+
+    The cache's tensor is [pages, planes, kv_heads, PAGE, head_dim], where a plane holds one layer's
+    keys or its values. The keys are in `key_plane`, and the values in the next plane. Both must
+    already hold the new tokens.
 
     `window` is the length of a sliding window, or 0 for none. `sinks` is the address of one extra
     score for each head, which takes weight in the softmax but has no value, or 0 for none.
@@ -75,7 +90,7 @@ def attend(run: int, arguments: int, share: int) -> None:
     block = block_of(run)
     cache = cache_tensor_of(run, tensor_index)
     shares = share_count(run)
-    head_dim = cache.entry_floats // PAGE
+    head_dim = cache.entry_floats // PAGE  # An entry is the last two axes, [PAGE, head_dim].
     kv_heads = cache.axis2
     group_size = heads // kv_heads
     scale = np.float32(1 / np.sqrt(head_dim))
@@ -92,7 +107,7 @@ def attend(run: int, arguments: int, share: int) -> None:
     max_slots = rounded_up(block.lengths.max() + block.scratch_slots, PANEL_WIDTH)
     score_vectors = max_slots // LANES | 1
     scores = aligned(min(_QUERIES_PER_TASK, queries_per_kv_head), score_vectors * LANES)
-    spare_vector = np.zeros(LANES, np.float32)
+    spare_vector = np.zeros(LANES, np.float32)  # `_softmax_weights` uses this as working memory.
     weight_sums = np.empty(_QUERIES_PER_TASK, np.float32)
     padded_dim = rounded_up(head_dim, PANEL_WIDTH)
     queries = aligned(_QUERIES_PER_TASK, padded_dim)
@@ -180,7 +195,7 @@ def _score_keys(
 
     The keys are taken PANEL_WIDTH at a time. They are transposed into the layout of a panel of
     weights (see `matmul.py`), so that the same inner loop can multiply them. `key_pages` holds the
-    address of each page from `start_slot` on.
+    address of each page from `start_slot` on, followed by `_PREFETCH_PAGES` or more others.
     """
     query_count = len(queries)
     tiles = ceil_div(query_count, MAX_TILE_ROWS)
@@ -195,12 +210,20 @@ def _score_keys(
         _transpose_keys((keys, head_dim, prefetch_distance, panel))
 
         for tile in range(tiles):
-            first_row = tile * query_count // tiles
-            rows = (tile + 1) * query_count // tiles - first_row
-            tile_queries = start_of(queries) + first_row * query_stride
-            tile_scores = start_of(scores) + first_row * score_stride + FLOAT_BYTES * slot
+            first_query = tile * query_count // tiles
+            tile_query_count = (tile + 1) * query_count // tiles - first_query
+            tile_queries = start_of(queries) + first_query * query_stride
+            tile_scores = start_of(scores) + first_query * score_stride + FLOAT_BYTES * slot
             _multiply_by_keys(
-                (rows, head_dim, tile_queries, query_stride, panel, tile_scores, score_stride)
+                (
+                    tile_query_count,
+                    head_dim,
+                    tile_queries,
+                    query_stride,
+                    panel,
+                    tile_scores,
+                    score_stride,
+                )
             )
 
 
@@ -219,6 +242,7 @@ def _softmax_weights(
     """Turn one query's scores into unnormalized softmax weights, in place.
 
     Return the sum of the weights, and the largest visible score before it was scaled.
+    `spare_vector` is working memory for LANES floats.
     """
     length = block.lengths[row]
     visible = block.visible[row, token]
@@ -270,7 +294,11 @@ def _sum_values(
     end_slot: int,
     sums: Array,
 ) -> None:
-    """Write `weights` [queries, slots] times the values [slots, head_dim] to `sums`."""
+    """Write `weights` [queries, slots] times the values [slots, head_dim] to `sums`.
+
+    `value_pages` holds the address of each page of values from `start_slot` on. It ends with
+    `_PREFETCH_PAGES` extra addresses, so that prefetching can always look that far ahead.
+    """
     query_count = len(sums)
     tiles = ceil_div(query_count, MAX_TILE_ROWS)
     weight_stride = weights.strides[0]
@@ -284,16 +312,18 @@ def _sum_values(
         slot_count = min(end_slot - first_slot, PAGE)
         prefetch_distance = value_pages[page + _PREFETCH_PAGES] - value_pages[page]
         for tile in range(tiles):
-            first_row = tile * query_count // tiles
-            rows = (tile + 1) * query_count // tiles - first_row
-            tile_weights = start_of(weights) + first_row * weight_stride + FLOAT_BYTES * first_slot
+            first_query = tile * query_count // tiles
+            tile_query_count = (tile + 1) * query_count // tiles - first_query
+            tile_weights = (
+                start_of(weights) + first_query * weight_stride + FLOAT_BYTES * first_slot
+            )
             for column in range(0, head_dim, PANEL_WIDTH):
-                tile_sums = start_of(sums) + first_row * sum_stride + FLOAT_BYTES * column
+                tile_sums = start_of(sums) + first_query * sum_stride + FLOAT_BYTES * column
                 values = value_pages[page] + FLOAT_BYTES * column
                 remaining_columns = head_dim - column
                 _add_weighted_values(
                     (
-                        rows,
+                        tile_query_count,
                         slot_count,
                         tile_weights,
                         weight_stride,
@@ -317,22 +347,26 @@ def _transpose_keys(
     """
     key_stride = vectors.builder.mul(head_dim, INDEX(FLOAT_BYTES))
     square_bytes = LANES * VECTOR_BYTES
-    for half in vectors.loop(INDEX(2)):
+    for half in vectors.loop(INDEX(2)):  # Each half of the keys fills one vector of a panel's row.
         half_keys = vectors.at(keys, vectors.builder.mul(half, INDEX(LANES)), key_stride)
-        for offset, remaining in vectors.loop_over_floats(head_dim):
-            # Each square prefetches as many bytes as it reads. It prefetches one contiguous range,
-            # although its own reads are strided.
-            later_keys = vectors.at(vectors.at(half_keys, prefetch_distance), offset, LANES)
+        for byte_offset, remaining in vectors.loop_over_floats(head_dim):
+            # Each square prefetches as many bytes as it reads, but in one contiguous range. A
+            # square reads LANES keys, so that range moves on LANES times as fast as `byte_offset`.
+            later_keys = vectors.at(vectors.at(half_keys, prefetch_distance), byte_offset, LANES)
             for line_offset in range(0, square_bytes, LINE_BYTES):
                 vectors.prefetch(vectors.at(later_keys, line_offset))
 
-            square = vectors.at(half_keys, offset)
+            square = vectors.at(half_keys, byte_offset)
             rows = [
                 vectors.load_first(vectors.at(square, key, key_stride), remaining)
                 for key in range(LANES)
             ]
             columns = vectors.transposed(rows)
-            destination = vectors.at(vectors.at(panel, offset, PANEL_WIDTH), half, VECTOR_BYTES)
+            # Each float of a key becomes a row of PANEL_WIDTH floats in `panel`. So the square's
+            # first row lies `byte_offset * PANEL_WIDTH` bytes into the panel.
+            destination = vectors.at(
+                vectors.at(panel, byte_offset, PANEL_WIDTH), half, VECTOR_BYTES
+            )
             for index, column in enumerate(columns):
                 vectors.store(column, vectors.at(destination, index, PANEL_ROW_BYTES))
 
@@ -340,7 +374,7 @@ def _transpose_keys(
 @vector_loop
 def _multiply_by_keys(
     vectors: Vectors,
-    rows: Value,
+    query_count: Value,
     head_dim: Value,
     queries: Value,
     query_stride: Value,
@@ -348,15 +382,16 @@ def _multiply_by_keys(
     scores: Value,
     score_stride: Value,
 ) -> None:
-    """Write `queries` [rows, head_dim] times `panel` [head_dim, PANEL_WIDTH] to `scores`."""
+    """Write `queries` [query_count, head_dim] times `panel` [head_dim, PANEL_WIDTH] to `scores`."""
 
-    def load_keys(channel: Value, row_count: int) -> list[Value]:
+    def load_keys(channel: Value, _tile_queries: int) -> list[Value]:
+        """Load a row of `panel` as two vectors. The tile's number of queries is not needed."""
         panel_row = vectors.at(panel, channel, PANEL_ROW_BYTES)
         return [vectors.load(vectors.at(panel_row, half, VECTOR_BYTES)) for half in (0, 1)]
 
     add_products(
         vectors,
-        rows,
+        query_count,
         head_dim,
         queries,
         query_stride,
@@ -370,8 +405,8 @@ def _multiply_by_keys(
 @vector_loop
 def _add_weighted_values(
     vectors: Vectors,
-    rows: Value,
-    slots: Value,
+    query_count: Value,
+    slot_count: Value,
     weights: Value,
     weight_stride: Value,
     values: Value,
@@ -381,12 +416,13 @@ def _add_weighted_values(
     sums: Value,
     sum_stride: Value,
 ) -> None:
-    """Add `weights` [rows, slots] times `values` [slots, PANEL_WIDTH] to `sums`.
+    """Add `weights` [query_count, slot_count] times `values` [slot_count, PANEL_WIDTH] to `sums`.
 
     Columns from `remaining_columns` on lie beyond the head's end, and are read as zeros.
     """
 
-    def load_values(slot: Value, row_count: int) -> list[Value]:
+    def load_values(slot: Value, _tile_queries: int) -> list[Value]:
+        """Load one slot's PANEL_WIDTH values as two vectors, and prefetch a later slot's."""
         value = vectors.at(values, slot, value_stride)
         for line_offset in range(0, PANEL_ROW_BYTES, LINE_BYTES):
             vectors.prefetch(vectors.at(vectors.at(value, prefetch_distance), line_offset))
@@ -398,7 +434,9 @@ def _add_weighted_values(
             halves.append(vectors.load_first(pointer, count))
         return halves
 
-    add_products(vectors, rows, slots, weights, weight_stride, load_values, sums, sum_stride)
+    add_products(
+        vectors, query_count, slot_count, weights, weight_stride, load_values, sums, sum_stride
+    )
 
 
 @vector_loop
@@ -407,6 +445,7 @@ def _exponentiate(
 ) -> None:
     """Replace each score with exp((score - max) * scale).
 
+    `scale_bits` holds the bits of the float32 `scale`, because a `vector_loop` takes only integers.
     The maximum score is also written to every lane of the vector at `max_out`.
     """
     builder = vectors.builder

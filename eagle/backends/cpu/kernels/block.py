@@ -6,7 +6,8 @@ tree. The block's tokens take the last of those scratch slots. Any earlier ones 
 upper levels, from earlier passes.
 
 Python flattens all this into integers with `describe_block`, and gives them to `Program.run` as its
-context. A step reads them back with `block_of` and `cache_tensor_of`.
+context. A step reads them back with `block_of` and `cache_tensor_of`. Both take the step's argument
+`run`, which is the address of a table that describes the present run of the program.
 """
 
 from collections.abc import Sequence
@@ -66,7 +67,10 @@ def describe_block(
 ) -> list[int]:
     """Return the context for `Program.run`, from the arrays of a `Block` and the cache's `tensors`.
 
-    The context holds only addresses. So every tensor must be contiguous, and must outlive the run.
+    `table` is the block's `page_table`, and `states` is its `state_pages`.
+
+    The context refers to tensors only by their addresses. So every tensor must be contiguous, and
+    must outlive the run.
     """
     rows, tokens, scratch_slots = visible.shape
     sizes = [rows, tokens, scratch_slots, table.shape[1]]

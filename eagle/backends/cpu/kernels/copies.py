@@ -1,4 +1,12 @@
-"""Compiled steps that only move numbers."""
+"""Compiled steps that only move numbers.
+
+A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
+that describes the present run of the program, such as where its buffers lie. A buffer holds a row
+of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
+the part of the work that this call does, and there is one part for each thread.
+`block_of(run)` returns the forward pass's *block*: its tree mask, its page table, and the number of
+new tokens in each row of the batch.
+"""
 
 from eagle.backends.cpu.kernels.block import (
     block_of,
@@ -34,29 +42,32 @@ def write_positions(run: int, arguments: int, share: int) -> None:
     block = block_of(run)
     for flat_token in share_of(run, share, token_count(run)):
         scratch_slot = scratch_slot_of(block, flat_token % block.tokens)
-        row = flat_token // block.tokens
-        row_of(run, target, flat_token, 1)[0] = position_of(block, row, scratch_slot)
+        batch_row = flat_token // block.tokens
+        # The token's part of `target` is an array of length 1.
+        row_of(run, target, flat_token, 1)[0] = position_of(block, batch_row, scratch_slot)
 
 
 @lazy_step
 def store_keys_and_values(run: int, arguments: int, share: int) -> None:
     """Copy each token's keys and values into its scratch slot in the cache.
 
-    A token's row of `source` holds its queries, then its keys, then its values. The keys go to
-    `key_plane` of the cache's tensor, and the values to the plane after it.
+    A token's row of the buffer `source` holds its queries, then its keys, then its values.
+
+    The cache's tensor is [pages, planes, kv_heads, PAGE, head_dim], where a plane holds one layer's
+    keys or its values. The keys go to `key_plane`, and the values to the plane after it.
     """
     source, tensor_index, key_plane, query_heads = unpack(arguments, 4)
     block = block_of(run)
     pages = cache_tensor_of(run, tensor_index)
     kv_heads = pages.axis2
-    head_dim = pages.entry_floats // PAGE
+    head_dim = pages.entry_floats // PAGE  # An entry is the last two axes, [PAGE, head_dim].
 
     for flat_token in share_of(run, share, token_count(run)):
-        row = flat_token // block.tokens
-        slot = block.lengths[row] + scratch_slot_of(block, flat_token % block.tokens)
+        batch_row = flat_token // block.tokens
+        slot = block.lengths[batch_row] + scratch_slot_of(block, flat_token % block.tokens)
         for vector in range(2 * kv_heads):
             plane_offset, head = divmod(vector, kv_heads)  # The offset is 0 for keys, 1 for values.
             offset = FLOAT_BYTES * head_dim * (query_heads + vector)
             new_vector = address_of(run, source, flat_token) + offset
-            in_cache = cached_vector(block, pages, key_plane + plane_offset, row, head, slot)
+            in_cache = cached_vector(block, pages, key_plane + plane_offset, batch_row, head, slot)
             copy_floats(new_vector, in_cache, head_dim)

@@ -6,6 +6,10 @@ PANEL_WIDTH weights as two vectors. Then, for each token, it multiplies those ve
 value in that channel, and adds the products to the token's sums. The sums stay in registers, and a
 weight is loaded once for all the tokens. Weights may be stored in a narrower type, and are widened
 as they are loaded.
+
+The functions here emit LLVM instructions through a `Vectors`, while a kernel is being compiled.
+`vectors.at(address, count, stride=1)` is the pointer that lies `count * stride` bytes past
+`address`.
 """
 
 from collections.abc import Callable
@@ -37,8 +41,8 @@ def float_tile(stored_type: str) -> Tile:
 
     def emit(
         vectors: Vectors,
-        tokens: Value,
-        steps: Value,
+        token_count: Value,
+        step_count: Value,
         inputs: Value,
         input_stride: Value,
         weights: Value,
@@ -46,22 +50,29 @@ def float_tile(stored_type: str) -> Tile:
         prefetch_start: Value,
         prefetch_stride: Value,
     ) -> None:
-        def load_weights(step: Value, token_count: int) -> list[Value]:
-            if should_prefetch(token_count):
+        """Emit a loop that adds the tokens' `inputs` times `weights` to `sums`.
+
+        `inputs`, `weights` and `sums` are addresses, and `input_stride` is the bytes from one
+        token's inputs to the next. Meanwhile the loop prefetches later weights. It begins at the
+        address `prefetch_start`, and moves on by `prefetch_stride` bytes in each step.
+        """
+
+        def load_weights(step: Value, tile_tokens: int) -> list[Value]:
+            if should_prefetch(tile_tokens):
                 for line_offset in range(0, step_bytes, LINE_BYTES):
                     later_weights = vectors.at(prefetch_start, step, prefetch_stride)
                     vectors.prefetch(vectors.at(later_weights, line_offset))
             return _load_as_floats(vectors, vectors.at(weights, step, step_bytes), stored_type)
 
-        add_products(vectors, tokens, steps, inputs, input_stride, load_weights, sums)
+        add_products(vectors, token_count, step_count, inputs, input_stride, load_weights, sums)
 
     return Tile(emit, MAX_TILE_ROWS, input_step_bytes=FLOAT_BYTES, weight_step_bytes=step_bytes)
 
 
 def add_products(
     vectors: Vectors,
-    rows: Value,
-    steps: Value,
+    row_count: Value,
+    step_count: Value,
     left: Value,
     left_stride: Value,
     load_right: Callable[[Value, int], list[Value]],
@@ -72,13 +83,19 @@ def add_products(
 ) -> None:
     """Emit `sums += left @ right`, adding up the steps in order.
 
-    `left` is the address of floats [rows, steps], and `sums` that of floats [rows, PANEL_WIDTH].
-    `load_right(step, row_count)` must load one row of `right` [steps, PANEL_WIDTH] as two vectors.
+    `left` is the address of floats [row_count, step_count], and `sums` is the address of floats
+    [row_count, PANEL_WIDTH].
+
+    `load_right(step, rows)` must load row `step` of `right` [step_count, PANEL_WIDTH] as two
+    vectors. `rows` is `row_count` as a Python int, which the loader may use to decide whether to
+    prefetch.
     """
+    # `row_count` is known only when the kernel runs, so this loop emits one version of its body for
+    # each possible value. `totals` holds two vectors of sums for each row of that version.
     for totals in vectors.sums_in_registers(
-        rows, MAX_TILE_ROWS, sums, sums_stride, starts_at_zero=starts_at_zero
+        row_count, MAX_TILE_ROWS, sums, sums_stride, starts_at_zero=starts_at_zero
     ):
-        for step in vectors.loop(steps):
+        for step in vectors.loop(step_count):
             right_halves = load_right(step, len(totals))
             left_column = vectors.at(left, step, FLOAT_BYTES)
             for row, row_totals in enumerate(totals):

@@ -16,6 +16,13 @@ x86's instructions multiply an unsigned byte by a signed one. So each weight is 
 offset of half its range (128 or 8), which makes it unsigned. That adds `offset * sum(activations)`
 to every dot product. One group of activations is therefore stored as its int8 values, its float32
 scale, and an int32 *correction* that cancels this term.
+
+A *quad* is four consecutive inputs. One lane of a vector holds one output's weights for a quad, or
+that output's sum. A panel's outputs fill two vectors, with LANES outputs in each.
+
+The functions here emit LLVM instructions through a `Vectors`, while a kernel is being compiled.
+`vectors.at(address, count, stride=1)` is the pointer that lies `count * stride` bytes past
+`address`.
 """
 
 from llvmlite import ir
@@ -71,15 +78,16 @@ def weight_group_bytes(bits: int) -> int:
 def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
     """Return the inner loop for weights of 8 or 4 `bits`, using `instructions` for dot products."""
     # Each token needs registers for its sums and its dot products. That limits how many tokens one
-    # pass of the loop can multiply.
+    # pass of the loop can multiply. With only 16 registers the limit is lower for int8, whose dot
+    # products need more temporary vectors on AVX2.
     max_tokens = 6 if REGISTERS == 32 or bits == 4 else 4
     group_bytes = weight_group_bytes(bits)
-    lines_per_group = group_bytes // LINE_BYTES
+    cache_lines_per_group = group_bytes // LINE_BYTES
 
     def emit(
         vectors: Vectors,
-        tokens: Value,
-        steps: Value,
+        token_count: Value,
+        step_count: Value,
         inputs: Value,
         input_stride: Value,
         weights: Value,
@@ -87,29 +95,39 @@ def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
         prefetch_start: Value,
         prefetch_stride: Value,
     ) -> None:
-        for totals in vectors.sums_in_registers(tokens, max_tokens, sums):
-            token_count = len(totals)
-            prefetch_count = lines_per_group if should_prefetch(token_count) else 0
+        """Emit a loop that adds the tokens' `inputs` times `weights` to `sums`.
+
+        `inputs`, `weights` and `sums` are addresses, and `input_stride` is the bytes from one
+        token's inputs to the next. Meanwhile the loop prefetches later weights. It begins at the
+        address `prefetch_start`, and moves on by `prefetch_stride` bytes in each step.
+        """
+        # `token_count` is known only when the kernel runs, so this loop emits one version of its
+        # body for each possible value. `totals` holds two vectors of sums for each token.
+        for totals in vectors.sums_in_registers(token_count, max_tokens, sums):
+            tile_tokens = len(totals)
+            prefetch_count = cache_lines_per_group if should_prefetch(tile_tokens) else 0
+            # A step's prefetches are spaced evenly over its `prefetch_stride` bytes.
             prefetch_gap = vectors.builder.sdiv(
-                prefetch_stride, prefetch_stride.type(lines_per_group)
+                prefetch_stride, prefetch_stride.type(cache_lines_per_group)
             )
 
-            for step in vectors.loop(steps):
+            for step in vectors.loop(step_count):
                 group = vectors.at(weights, step, group_bytes)
                 later_weights = vectors.at(prefetch_start, step, prefetch_stride)
                 to_prefetch = [
-                    vectors.at(later_weights, line, prefetch_gap) for line in range(prefetch_count)
+                    vectors.at(later_weights, cache_line, prefetch_gap)
+                    for cache_line in range(prefetch_count)
                 ]
                 first_activations = vectors.at(inputs, step, ACTIVATION_GROUP_BYTES)
                 activations = [
                     vectors.at(first_activations, token, input_stride)
-                    for token in range(token_count)
+                    for token in range(tile_tokens)
                 ]
 
                 words = vectors.at(group, WEIGHT_SCALES_BYTES)
                 dots = _group_dots(vectors, bits, instructions, words, activations, to_prefetch)
                 weight_scales = vectors.load_bfloat16_halves(group)
-                for token in range(token_count):
+                for token in range(tile_tokens):
                     _add_scaled(
                         vectors, totals[token], dots[token], weight_scales, activations[token]
                     )
@@ -126,8 +144,9 @@ def _add_scaled(
     weight_scales: list[Value],
     activations: Value,
 ) -> None:
-    """Scale one token's dot products by the weights' and its own scales, and add them to `totals`.
+    """Add `dots * weight_scales * activation_scale` to `totals`, for one token.
 
+    `activations` points to the token's group of activations, which holds the activation scale.
     Each list holds two vectors, which together cover the PANEL_WIDTH outputs.
     """
     activation_scale = vectors.broadcast(vectors.load(vectors.at(activations, SCALE_OFFSET), FLOAT))
@@ -145,9 +164,12 @@ def _group_dots(
     activations: list[Value],
     to_prefetch: list[Value],
 ) -> list[list[Value]]:
-    """Emit one group's integer dot products, and return two vectors of them for each token.
+    """Emit one group's integer dot products, of each token with each of a panel's outputs.
+
+    Return two vectors for each token, each of which covers half of the outputs.
 
     `words` points to the group's weights, and `activations` to each token's group of activations.
+    `to_prefetch` holds the addresses of the cache lines to prefetch meanwhile.
     """
     is_plain_avx2 = instructions == "avx2" and LANES == 8
     # In these cases the weights' offset is removed as they are read, so no correction is needed.
@@ -159,11 +181,12 @@ def _group_dots(
     dots = []
     for token_activations in activations:
         if removes_offset:
-            correction = INTS(None)
+            correction = INTS(None)  # This is a vector of zeros.
         else:
             pointer = vectors.at(token_activations, CORRECTION_OFFSET)
             correction = vectors.broadcast(vectors.load(pointer, INT))
         corrections.append(correction)
+        # The sums start at the correction. 16-bit sums start at zero, and get it at the end.
         initial = _AVX2_SHORTS(None) if sums_in_16_bits else correction
         dots.append([initial, initial])
 
@@ -197,18 +220,25 @@ def _group_dots(
 
 
 def _load_quad_of_weights(vectors: Vectors, bits: int, words: Value, quad: int) -> list[Value]:
-    """Return two vectors in which each lane holds one output's four weights, a byte each."""
+    """Load a panel's weights for quad number `quad` of the group whose weights are at `words`.
+
+    Each lane holds one output's weights for those four inputs, a byte each. The result is two
+    vectors, each of which covers half of the panel's outputs.
+    """
     quads_per_word = 8 // bits
     word, quad_in_word = divmod(quad, quads_per_word)
-    halves = [
+    word_vectors = [
         vectors.load(vectors.at(words, 2 * word + half, VECTOR_BYTES), INTS) for half in (0, 1)
     ]
     if bits == 8:
-        return halves
+        return word_vectors
 
+    # In int4 a word holds two quads: one in each byte's low four bits, and one in its high four.
     shift = int_constant(bits * quad_in_word)
     mask = int_constant(_LOW_HALF_OF_EACH_BYTE)
-    return [vectors.builder.and_(vectors.builder.lshr(half, shift), mask) for half in halves]
+    return [
+        vectors.builder.and_(vectors.builder.lshr(vector, shift), mask) for vector in word_vectors
+    ]
 
 
 def _add_dot(
@@ -222,7 +252,8 @@ def _add_dot(
     """Return `total` plus, in each lane, the dot product of four weights and four inputs.
 
     The weights are unsigned bytes as they are stored, and the inputs are signed bytes. With
-    `removes_offset`, 128 is subtracted from each weight first.
+    `removes_offset`, 128 is subtracted from each weight first. That flag is set only for int8
+    weights on "avx2" or "dotprod", so the other instructions ignore it.
     """
     if instructions == "portable":
         return _add_dot_portably(vectors, total, weights, inputs)
@@ -251,7 +282,7 @@ def _add_dot(
 
 
 def _add_dot_portably(vectors: Vectors, total: Value, weights: Value, inputs: Value) -> Value:
-    """Do the work of `_add_dot` with plain shifts and multiplications, one byte at a time."""
+    """Add each lane's dot product of four weights and four inputs to `total`, a byte at a time."""
     builder = vectors.builder
     to_the_bottom = int_constant(24)
     for shift in (24, 16, 8, 0):
@@ -267,9 +298,11 @@ def _add_dot_portably(vectors: Vectors, total: Value, weights: Value, inputs: Va
 def _add_dot_on_arm(
     vectors: Vectors, removes_offset: bool, total: Value, weights: Value, inputs: Value
 ) -> Value:
-    """Do the work of `_add_dot` with ARM's `sdot`, both of whose factors are signed.
+    """Add each lane's dot product of four weights and four inputs to `total`, with ARM's `sdot`.
 
-    A stored int4 weight is at most 15, so it can be read as a signed byte with its offset left in.
+    `sdot` reads both factors as signed bytes. So int8 weights come with `removes_offset`, and their
+    top bit is flipped, which subtracts the offset of 128. A stored int4 weight is at most 15, so it
+    can be read as a signed byte with its offset left in.
     """
     weights = vectors.builder.bitcast(weights, _NEON_BYTES)
     inputs = vectors.builder.bitcast(inputs, _NEON_BYTES)
@@ -281,7 +314,10 @@ def _add_dot_on_arm(
 def _add_dot_with_avx2(
     vectors: Vectors, removes_offset: bool, total: Value, weights: Value, inputs: Value
 ) -> Value:
-    """Do the work of `_add_dot` with AVX2, which first adds up pairs of products in 16 bits."""
+    """Add each lane's dot product of four weights and four inputs to `total`, with AVX2.
+
+    AVX2 first adds up pairs of products in 16 bits. `removes_offset` is set for int8 weights.
+    """
     if removes_offset:
         # The sum of two products could overflow 16 bits, because a stored weight can be 255. So the
         # offset is removed, which makes the weights signed. The instruction needs them unsigned, so

@@ -8,6 +8,15 @@ ones are prefetched while the present ones are multiplied. The loops are, from t
 2. *Panels*, each of which holds the weights of PANEL_WIDTH outputs. The threads divide them up.
 3. *Chunks* of a panel's inputs, which are small enough to stay in the L1 cache.
 4. *Passes* over a chunk, each for as many tokens as the inner loop (a `Tile`) has registers for.
+
+The inner loop takes one input channel in each iteration, or one group of channels if the weights
+are quantized. A matrix's `steps` is the number of iterations that cover all its inputs, and a size
+in `..._step_bytes` is what one iteration reads. Those are not the steps of a `Program`.
+
+A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
+that describes the present run of the program, such as where its buffers lie. A buffer holds a row
+of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
+the part of the work that this call does, and there is one part for each thread.
 """
 
 from functools import cache
@@ -58,9 +67,11 @@ _ROWS_CHECKED_AT_ONCE = 1024
 
 
 class Product:
-    """A function from each token's `inputs` numbers to its `outputs` numbers.
+    """A function that maps each token's input vector to its output vector.
 
-    It can be added to a larger program, or be called on a tensor by itself.
+    `inputs` and `outputs` are the lengths of those two vectors.
+
+    The function can be added to a larger program, or be called on a tensor by itself.
     """
 
     def __init__(self, inputs: int, outputs: int) -> None:
@@ -105,6 +116,7 @@ class PackedMatrix(Product):
         raise NotImplementedError
 
     def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
+        """Append this product to `program`, reading the buffer `source` and writing `target`."""
         prepared = self.prepare_inputs(program, source, self.inputs)
         program.add(
             _multiplying_step(self.tile),
@@ -112,7 +124,7 @@ class PackedMatrix(Product):
             target,
             self.panels.data_ptr(),
             self.bias.data_ptr(),
-            self.steps,
+            self.steps,  # The inner loop needs this many iterations for one panel.
             self.outputs,
         )
 
@@ -124,12 +136,13 @@ class Panels(PackedMatrix):
         super().__init__(weight, bias)
         dtype = narrowest(weight)
         self.tile = str(dtype).removeprefix("torch.")
-        self.steps = self.inputs
+        self.steps = self.inputs  # The inner loop takes one input channel in each iteration.
 
         missing_rows = -self.outputs % PANEL_WIDTH
         if missing_rows:
             weight = F.pad(weight, (0, 0, 0, missing_rows))
 
+        # A panel's outputs fill two vectors, called its halves, with one output in each lane.
         by_half = weight.reshape(-1, 2, LANES, self.inputs)  # [panels, half, lane, inputs]
         if dtype == torch.bfloat16:
             # `Vectors.load_bfloat16_halves` needs the two halves interleaved.
@@ -174,13 +187,15 @@ def tile_sizes(tile_name: str) -> tuple[int, int, int]:
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def _run_tile(typing_context: Any, tile_name: Any, integers: Any) -> Any:
-    """Run `TILES[tile_name]` on a tuple of its integers. The name must be a constant.
+    """Run the inner loop `TILES[tile_name]`. The name must be a constant.
+
+    `integers` is the tuple of the loop's arguments, which are addresses and sizes.
 
     Kernels refer to a tile by its name, because numba cannot cache a closure that captures an
     intrinsic.
     """
     if not isinstance(tile_name, numba.types.StringLiteral):
-        return None
+        return None  # This tells numba that the intrinsic does not accept these argument types.
     return typed_loop(TILES[tile_name.literal_value].emit, tile_name, integers)
 
 
@@ -193,15 +208,16 @@ def multiply_panel(
     input_stride: int,
     panel: int,
     bias: int,
-    steps: int,
+    iterations: int,
     sums: int,
 ) -> None:
     """Multiply some tokens by one panel, add the bias, and write `sums` [tokens, PANEL_WIDTH].
 
     `inputs`, `panel`, `bias` and `sums` are addresses. `sizes` is the result of `tile_sizes`.
+    `iterations` is how many iterations of the inner loop cover all the input channels.
     """
     max_tile_tokens, input_step_bytes, weight_step_bytes = sizes
-    chunk_steps = _CHUNK_BYTES // weight_step_bytes
+    chunk_iterations = _CHUNK_BYTES // weight_step_bytes
     passes = ceil_div(tokens, max_tile_tokens)
     # Each pass over a chunk prefetches an equal part of the next chunk.
     prefetch_stride = ceil_div(weight_step_bytes, passes)
@@ -213,21 +229,21 @@ def multiply_panel(
     for token in range(tokens):
         copy_floats(bias, sums + PANEL_ROW_BYTES * token, PANEL_WIDTH)
 
-    for first_step in range(0, steps, chunk_steps):
-        step_count = min(chunk_steps, steps - first_step)
-        chunk = panel + first_step * weight_step_bytes
-        next_chunk = chunk + chunk_steps * weight_step_bytes
+    for first_iteration in range(0, iterations, chunk_iterations):
+        iteration_count = min(chunk_iterations, iterations - first_iteration)
+        chunk = panel + first_iteration * weight_step_bytes
+        next_chunk = chunk + chunk_iterations * weight_step_bytes
         first_token = 0
         for pass_index in range(passes):
             pass_tokens = tokens_per_pass + 1 if pass_index < longer_passes else tokens_per_pass
-            pass_inputs = inputs + first_token * input_stride + first_step * input_step_bytes
+            pass_inputs = inputs + first_token * input_stride + first_iteration * input_step_bytes
             pass_sums = sums + PANEL_ROW_BYTES * first_token
-            prefetch_start = next_chunk + pass_index * step_count * prefetch_stride
+            prefetch_start = next_chunk + pass_index * iteration_count * prefetch_stride
             _run_tile(
                 tile_name,
                 (
                     pass_tokens,
-                    step_count,
+                    iteration_count,
                     pass_inputs,
                     input_stride,
                     chunk,
@@ -241,12 +257,17 @@ def multiply_panel(
 
 @cache
 def _multiplying_step(tile_name: str) -> Any:
-    """Compile the step that multiplies a buffer by a `PackedMatrix`, using `TILES[tile_name]`."""
+    """Compile the program step that multiplies a buffer by a `PackedMatrix`.
+
+    `TILES[tile_name]` is the inner loop that it uses.
+    """
     sizes = tile_sizes(tile_name)
     weight_step_bytes = TILES[tile_name].weight_step_bytes
 
     def multiply(run: int, arguments: int, share: int) -> None:
-        source, target, panels, bias, steps, outputs = unpack(arguments, 6)
+        # `source` and `target` are buffers, and `panels` and `bias` are addresses. The inner loop
+        # needs `iterations` iterations for one panel.
+        source, target, panels, bias, iterations, outputs = unpack(arguments, 6)
         tokens = token_count(run)
         input_stride = stride_of(run, source)
         batches = ceil_div(tokens, TOKENS_PER_READ)
@@ -258,7 +279,7 @@ def _multiplying_step(tile_name: str) -> Any:
             batch_tokens = (batch + 1) * tokens // batches - first_token
             inputs = address_of(run, source, first_token)
             for panel in share_of(run, share, ceil_div(outputs, PANEL_WIDTH)):
-                weights = panels + panel * steps * weight_step_bytes
+                weights = panels + panel * iterations * weight_step_bytes
                 output_offset = PANEL_ROW_BYTES * panel
                 multiply_panel(
                     tile_name,
@@ -268,7 +289,7 @@ def _multiplying_step(tile_name: str) -> Any:
                     input_stride,
                     weights,
                     bias + output_offset,
-                    steps,
+                    iterations,
                     sums,
                 )
 

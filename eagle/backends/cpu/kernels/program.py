@@ -7,6 +7,12 @@ A program's steps pass their results to one another in buffers, which have a row
 work of every step is cut into *shares*, one for each thread. A thread does its own share, and then
 any share that no other thread has begun. So a program finishes even if some threads start late or
 never. No thread begins a step before all the shares of the previous step are finished.
+
+Each step is called with `(run, arguments, share)`. `run` is the address of a table of integers that
+describes the present run of the program: its numbers of tokens and of shares, the address of its
+*context*, and each buffer's address and stride. The context is a list of integers that the caller
+passes to `Program.run`, such as the cache's addresses. `arguments` is the address of the step's own
+arguments, and `share` is the number of the share to do.
 """
 
 import os
@@ -46,6 +52,7 @@ from eagle.backends.cpu.kernels.threads import (
 from eagle.core.forks import use_one_thread_if_forked
 
 _STEP_SIGNATURE = "void(int64, int64, int64)"  # A step takes `run`, `arguments` and `share`.
+# These are the types of the parameters of `_launch`, the compiled function that runs a program.
 _LAUNCH_SIGNATURE = "void(int64[:, ::1], int64[::1], int64, int64, int64, int64[::1], int64)"
 _MAX_ARGUMENTS = 12
 _SPINS_BEFORE_YIELDING = 2000
@@ -60,7 +67,7 @@ _ONLY_PRANGE = dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", 
 # from one token's row to the next.
 _TOKEN_COUNT = 0
 _SHARE_COUNT = 1
-_CONTEXT = 2
+_CONTEXT = 2  # This entry holds the address of the context.
 _BUFFERS = 3
 
 # These are the numbers of the buffers. Those from _FIRST_SCRATCH on are scratch buffers, which
@@ -186,12 +193,14 @@ def share_of(run: int, share: int, count: int) -> range:
 @helper
 def stride_of(run: int, buffer: int) -> int:
     """Return the bytes from one token's row to the next, in a buffer."""
+    # From _BUFFERS on, the run's table holds an (address, stride) pair for each buffer.
     return pointer(run, np.int64)[_BUFFERS + 2 * buffer + 1]
 
 
 @helper
 def address_of(run: int, buffer: int, token: int) -> int:
     """Return the address of a token's row in a buffer."""
+    # From _BUFFERS on, the run's table holds an (address, stride) pair for each buffer.
     return pointer(run, np.int64)[_BUFFERS + 2 * buffer] + token * stride_of(run, buffer)
 
 
@@ -205,7 +214,7 @@ def row_of(run: int, buffer: int, token: int, width: int) -> Array:
 def unpack(typing_context: Any, address: Any, count: Any) -> Any:
     """Read `count` 64-bit integers at `address` as a tuple. `count` must be a constant."""
     if not isinstance(count, numba.types.IntegerLiteral):
-        return None
+        return None  # This tells numba that the intrinsic does not accept these argument types.
     tuple_type = numba.types.UniTuple(numba.int64, count.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -257,8 +266,14 @@ def _launch(
     context: NDArray[np.int64],
     shares: int,
 ) -> None:
-    """Allocate the scratch buffers, fill in the run's table, and run the steps on the threads."""
+    """Allocate the scratch buffers, fill in the run's table, and run the steps on the threads.
+
+    Each row of `steps` holds a compiled function's address and its arguments. `row_floats` holds
+    each buffer's stride from one token to the next, in floats. `context` holds the caller's
+    integers for this run, which any step can read.
+    """
     buffer_count = len(row_floats)
+    # From _BUFFERS on, the table holds an (address, stride) pair for each buffer.
     table = np.empty(_BUFFERS + 2 * buffer_count, np.int64)
 
     scratch_floats = LINE_FLOATS  # The spare line lets the first buffer start at a cache line.

@@ -4,6 +4,15 @@ This file rounds the weights when the matrix is made, and the activations in eac
 `integer_tile.py` describes how both are stored, and multiplies them. An integer that stands for a
 weight or an activation is called its *level*: the number is about `level * scale`. A *group* is
 GROUP consecutive inputs that share a scale. A *panel* holds the weights of PANEL_WIDTH outputs.
+
+A weight's level is stored with an offset added (128 or 8), which makes it unsigned. That adds
+`weight_offset * sum(activation levels)` to each dot product. So each group of activations is stored
+with a *correction*, which cancels that term.
+
+A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
+that describes the present run of the program, such as where its buffers lie. A buffer holds a row
+of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
+the part of the work that this call does, and there is one part for each thread.
 """
 
 import numba
@@ -109,7 +118,10 @@ class QuantizedPanels(PackedMatrix):
 
 @lazy_step
 def _round_activations(run: int, arguments: int, share: int) -> None:
-    """Round the first `width` numbers of each token in `source` to groups of int8 in `target`."""
+    """Round the first `width` numbers of each token in `source` to groups of int8 in `target`.
+
+    `weight_offset` is the offset with which the matrix's weights are stored.
+    """
     source, target, width, weight_offset = unpack(arguments, 4)
     for token in share_of(run, share, token_count(run)):
         values = address_of(run, source, token)
@@ -122,10 +134,11 @@ def _round_activations(run: int, arguments: int, share: int) -> None:
 
         leftover = width % GROUP
         if leftover:
-            # The last group is partial, and its unused levels must be zeros. They are multiplied by
-            # padding weights, which are stored as `weight_offset` and not as 0. The correction for
-            # that offset covers only the real activations.
+            # The last group is partial, and its unused levels must be zeros. Otherwise they would
+            # add to the dot product, because the padding weights that they meet are stored as
+            # `weight_offset`, and the correction covers only the real activations.
             last_group = rounded + ACTIVATION_GROUP_BYTES * full_groups
+            # Zeroing the levels as floats clears four of them at a time.
             floats(last_group, GROUP // FLOAT_BYTES)[:] = 0
             leftover_values = values + FLOAT_BYTES * (width - leftover)
             _round_group(leftover_values, leftover, last_group, weight_offset)
@@ -151,12 +164,15 @@ def _round_group(source: int, count: int, target: int, weight_offset: int) -> No
 
     level_sum = np.int32(0)
     for i in range(count):
+        # `_ROUNDER` is so large that adding it rounds to an integer, which ends up in the sum's low
+        # bits. Subtracting the bits of `_ROUNDER` leaves that integer.
         shifted = f32(values[i] * inverse_scale + _ROUNDER)
         level = np.int32(shifted.view(np.int32) - _ROUNDER_BITS)
         levels[i] = level
         level_sum = np.int32(level_sum + level)
 
     floats(target + SCALE_OFFSET, 1)[0] = peak / _INT8_MAX
+    # The stored weights are too large by `weight_offset`, and this correction cancels the effect.
     pointer(target + CORRECTION_OFFSET, np.int32)[0] = -weight_offset * level_sum
 
 
@@ -164,12 +180,14 @@ def _round_group(source: int, count: int, target: int, weight_offset: int) -> No
 def _pack_panels(run: int, arguments: int, share: int) -> None:
     """Round float weights, and write them as panels to the address in the run's context.
 
-    Each row of the buffer `source` holds one panel's weights, as [PANEL_WIDTH, groups * GROUP].
+    Each row of the buffer `source` holds one panel's weights, as [PANEL_WIDTH, groups * GROUP]. So
+    the program's "tokens" are panels here, and `token_count` is the number of panels.
     """
     source, bits, groups = unpack(arguments, 3)
     (destination,) = unpack(context_of(run), 1)
     group_bytes = weight_group_bytes(bits)
     values = np.empty((GROUP, PANEL_WIDTH), f32)
+    # `_choose_scales` works in six arrays, each of which has one number for each output.
     workspace = np.empty((6, PANEL_WIDTH), f32)
     levels_per_word = 32 // bits
     offset = 2 ** (bits - 1)
@@ -191,6 +209,9 @@ def _pack_panels(run: int, arguments: int, share: int) -> None:
             first_word = pointer(packed_group + WEIGHT_SCALES_BYTES, np.uint32)
             words = numba.carray(first_word, (GROUP // levels_per_word, PANEL_WIDTH))
             words[:] = 0
+            # A 32-bit word holds one output's levels for consecutive inputs. The first four go to
+            # its four bytes. In int4 they fill only the low halves, and the next four go to the
+            # high halves.
             for i in range(GROUP):
                 word = words[i // levels_per_word]
                 byte = i % 4
@@ -208,6 +229,8 @@ def _store_scales(scales: Array, bits: int, target: int, inverse_scales: Array) 
     rounding = _ROUND_UP if bits == 8 else _ROUND_TO_NEAREST
     for output in range(PANEL_WIDTH):
         bfloat16_bits = (f32(scales[output]).view(np.uint32) + rounding) >> 16
+        # A panel's outputs fill two vectors of LANES. Each 32-bit lane holds one scale for each of
+        # those vectors, so that a single load reads all the scales.
         interleaved_index = output % LANES * 2 + output // LANES
         pointer(target, np.uint16)[interleaved_index] = bfloat16_bits
 
@@ -218,7 +241,7 @@ def _store_scales(scales: Array, bits: int, target: int, inverse_scales: Array) 
 @helper
 def _nearest_level(value: np.float32, offset: np.float32) -> np.float32:
     """Round `value` to the nearest integer from `-offset` to `offset - 1`."""
-    level = value + _ROUNDER - _ROUNDER
+    level = value + _ROUNDER - _ROUNDER  # The sum is so large that float32 drops its fraction.
     if level < -offset:
         return -offset
     if level > offset - f32(1):
@@ -257,7 +280,8 @@ def _choose_scales(values: Array, bits: int, workspace: Array) -> None:
 
     for trial in range(-_SCALE_TRIALS, _SCALE_TRIALS + 1):
         # int4 reaches further below zero than above it. So the peak is mapped to about -8, whatever
-        # its sign, and the scale may be negative.
+        # its sign, and the scale may be negative. The trials map it to evenly spaced values from -7
+        # to -9.
         scaled_peak = f32(-_INT4_OFFSET - trial / _SCALE_TRIALS)
         for output in range(PANEL_WIDTH):
             has_weights = abs(peaks[output]) > _MIN_PEAK
@@ -273,10 +297,11 @@ def _choose_scales(values: Array, bits: int, workspace: Array) -> None:
                 cross_sums[output] += importance * level * scaled
                 square_sums[output] += importance * level * level
 
-        # With the levels fixed, the least-squares scale is this trial's scale times cross / square.
-        # The error that remains is a constant minus cross**2 / square, so a larger `fit` is better.
-        # Both terms grow with `scaled_peak**4`, so that factor is divided out to make the trials
-        # comparable.
+        # Now keep the levels, and multiply this trial's scale by a factor f. The weighted error is
+        #     sum(importance * (scaled - f * level)**2) = constant - 2 * f * cross + f**2 * square.
+        # It is least at f = cross / square, where it equals constant - cross**2 / square. So a
+        # larger `fit` is better. The whole error grows with `scaled_peak**4`, which is divided out
+        # to make the trials comparable.
         for output in range(PANEL_WIDTH):
             cross = cross_sums[output]
             square = square_sums[output]

@@ -8,6 +8,14 @@ slot. `advance` later applies the slots of the accepted path.
 Each node's state is computed from its parent's state, so a token gets the same bits in any tree. A
 thread holds one working state, for one head. To reach another branch of the tree, the thread starts
 again from the row's committed state, and applies the scratch slots of that branch's ancestors.
+
+A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
+that describes the present run of the program, such as where its buffers lie. A buffer holds a row
+of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
+the part of the work that this call does, and there is one part for each thread.
+`block_of(run)` returns the forward pass's *block*: its tree mask, its page table, and the number of
+new tokens in each row of the batch. A run's *context* is a list of integers that Python passed to
+`Program.run`.
 """
 
 from functools import cache
@@ -51,13 +59,13 @@ from eagle.backends.cpu.kernels.vectors import FLOAT, INDEX, Value, Vectors, con
 
 _PREFETCH_BYTES = 4096  # A state is prefetched this far ahead of where it is read.
 
-# These are the columns of `moves`, the argument of `advance`. The columns from _PATH on hold the
-# path's slots.
-_SCRATCH_ROW = 0
-_STATE_PAGE = 1
+# `advance` takes a table in which each entry describes one accepted path. These are its columns.
+_BATCH_ROW = 0  # The row of the batch whose scratch slots the path reads.
+_STATE_PAGE = 1  # The page of the committed state that the path updates.
 _PATH_LENGTH = 2
-_PATH = 3
-_ADVANCE_FIELDS = 5  # The context of `_advance` has this many integers before the cache's tensors.
+_PATH = 3  # The columns from here on hold the path's scratch slots.
+# `advance` starts its context with this many integers. The descriptions of the tensors follow them.
+_ADVANCE_FIELDS = 5
 
 
 class _SlotOffsets(NamedTuple):
@@ -75,12 +83,14 @@ class _SlotOffsets(NamedTuple):
 def convolve(run: int, arguments: int, share: int) -> None:
     """Convolve each token's inputs with those of its nearest ancestors, channel by channel.
 
-    `weights` is the address of floats [1 + taps, channels]. Its first row is the bias. The other
-    rows are the convolution's weights, starting with those for the newest token. The cache's tensor
-    at `tensor_index` holds each row's window, which is its last committed inputs. The next tensor
-    holds the inputs of the scratch slots.
+    `weights` is the address of floats [1 + kernel_size, channels]. Its first row is the bias. The
+    other rows are the convolution's weights, starting with those for the newest token.
+
+    The cache's tensor at `tensor_index` is [pages, window_length, layers, channels]. It holds each
+    row's window, which is its last committed inputs. The next tensor holds the inputs of the
+    scratch slots.
     """
-    source, target, tensor_index, layer, weights = unpack(arguments, 5)
+    input_buffer, output_buffer, tensor_index, layer, weights = unpack(arguments, 5)
     block = block_of(run)
     windows = cache_tensor_of(run, tensor_index)
     scratch = cache_tensor_of(run, tensor_index + 1)
@@ -88,21 +98,22 @@ def convolve(run: int, arguments: int, share: int) -> None:
     all_channels = windows.entry_floats
 
     # The threads share out the channels, in whole cache lines.
-    lines = share_of(run, share, ceil_div(all_channels, LINE_FLOATS))
-    offset = LINE_BYTES * lines.start
-    channels = min(LINE_FLOATS * lines.stop, all_channels) - LINE_FLOATS * lines.start
+    cache_lines = share_of(run, share, ceil_div(all_channels, LINE_FLOATS))
+    offset = LINE_BYTES * cache_lines.start
+    channels = min(LINE_FLOATS * cache_lines.stop, all_channels) - LINE_FLOATS * cache_lines.start
     if channels <= 0:
         return
 
     for flat_token in range(len(block.lengths) * block.tokens):
         row, token = divmod(flat_token, block.tokens)
         slot = scratch_slot_of(block, token)
-        output = address_of(run, target, flat_token) + offset
+        output = address_of(run, output_buffer, flat_token) + offset
         in_scratch = entry_address(scratch, row, slot, layer) + offset
-        copy_floats(address_of(run, source, flat_token) + offset, in_scratch, channels)
+        copy_floats(address_of(run, input_buffer, flat_token) + offset, in_scratch, channels)
         copy_floats(weights + offset, output, channels)  # The sum starts at the bias.
 
-        for tap in range(window_length + 1):
+        # Walk back from the token through its ancestors, until the kernel is covered.
+        for lag in range(window_length + 1):
             if slot >= 0:
                 inputs = floats(entry_address(scratch, row, slot, layer) + offset, channels)
             else:
@@ -113,10 +124,10 @@ def convolve(run: int, arguments: int, share: int) -> None:
                 inputs = floats(in_window + offset, channels)
 
             sums = floats(output, channels)
-            tap_offset = FLOAT_BYTES * all_channels * (tap + 1)
-            tap_weights = floats(weights + tap_offset + offset, channels)
+            lag_offset = FLOAT_BYTES * all_channels * (lag + 1)
+            lag_weights = floats(weights + lag_offset + offset, channels)
             for i in range(channels):
-                sums[i] += tap_weights[i] * inputs[i]
+                sums[i] += lag_weights[i] * inputs[i]
             slot = _parent_slot(block.visible[row, token], slot)
 
 
@@ -128,10 +139,13 @@ def scan(run: int, arguments: int, share: int) -> None:
         update = gate * (value - decay * key @ S)    # Without `has_gate`, update = value.
         S = decay * S + outer(key, update)
 
-    A token's row of `source` holds its queries, keys, values, log decays and then any gates. The
-    cache's tensor at `tensor_index` holds the committed states, and the next one the scratch slots.
+    A token's row of `input_buffer` holds its queries, keys, values, log decays and then any gates.
+    The cache's tensor at `tensor_index` holds the committed states, as
+    [pages, layers, heads, key_dim, value_dim]. The next tensor holds the scratch slots.
     """
-    source, target, tensor_index, layer, key_heads, value_dim, has_gate = unpack(arguments, 7)
+    input_buffer, output_buffer, tensor_index, layer, key_heads, value_dim, has_gate = unpack(
+        arguments, 7
+    )
     block = block_of(run)
     states = cache_tensor_of(run, tensor_index)
     scratch = cache_tensor_of(run, tensor_index + 1)
@@ -166,8 +180,8 @@ def scan(run: int, arguments: int, share: int) -> None:
 
             # After its queries, a token's inputs are laid out as a scratch slot is.
             flat_token = row * block.tokens + token
-            queries = address_of(run, source, flat_token)
-            output = address_of(run, target, flat_token) + FLOAT_BYTES * head * value_dim
+            queries = address_of(run, input_buffer, flat_token)
+            output = address_of(run, output_buffer, flat_token) + FLOAT_BYTES * head * value_dim
             data = entry_address(scratch, row, slot, layer)
             inputs = queries + queries_bytes
             copy_floats(inputs + offsets.key, data + offsets.key, key_dim)
@@ -194,15 +208,17 @@ def scan(run: int, arguments: int, share: int) -> None:
     workspace[0] = 0
 
 
-def advance(tensors: list[Tensor], moves: Tensor, key_heads: int, value_dim: int) -> None:
+def advance(tensors: list[Tensor], accepted_paths: Tensor, key_heads: int, value_dim: int) -> None:
     """Commit accepted paths: apply their scratch slots to the rows' windows and states.
 
-    `tensors` are the four fields of a `Recurrent`. Each row of `moves` holds the index of a row of
-    the batch, the page of the state to change, the path's length, and then the path's slots.
+    `tensors` are the four fields of a `Recurrent`. `accepted_paths` is [paths, 3 + max_length].
+    Each path is described by the row of the batch that it belongs to, the page of the state to
+    change, its length, and then its scratch slots.
     """
-    move_count, columns = moves.shape
-    context = [moves.data_ptr(), move_count, columns, key_heads, value_dim]
+    path_count, columns = accepted_paths.shape
+    context = [accepted_paths.data_ptr(), path_count, columns, key_heads, value_dim]
     context += describe_tensors(tensors)
+    # A program needs an input, but this one reads everything from its context.
     unused_input = torch.empty(1, 1, device="cpu")
     _advancing_program().run(unused_input, context)
 
@@ -216,44 +232,48 @@ def _advancing_program() -> Program:
 
 @lazy_step
 def _advance(run: int, arguments: int, share: int) -> None:
-    """Do the work of `advance`, whose arguments are all in the run's context."""
+    """Apply the scratch slots of accepted paths to the committed windows and states.
+
+    `advance` has put all the arguments in the run's context. Each entry of `paths` holds a row of
+    the batch, the page of the state to change, the path's length, and then its scratch slots.
+    """
     context = context_of(run)
-    moves_address, move_count, columns, key_heads, value_dim = unpack(context, _ADVANCE_FIELDS)
-    moves = numba.carray(pointer(moves_address, np.int64), (move_count, columns))
+    paths_address, path_count, column_count, key_heads, value_dim = unpack(context, _ADVANCE_FIELDS)
+    paths = numba.carray(pointer(paths_address, np.int64), (path_count, column_count))
     tensors = context + _ADVANCE_FIELDS * INT64_BYTES
-    windows = cache_tensor_at(tensors, 0)
-    scratch_inputs = cache_tensor_at(tensors, 1)
-    states = cache_tensor_at(tensors, 2)
-    scratch = cache_tensor_at(tensors, 3)
+    windows = cache_tensor_at(tensors, 0)  # [pages, window_length, layers, channels]
+    scratch_inputs = cache_tensor_at(tensors, 1)  # [rows, slots, layers, channels]
+    states = cache_tensor_at(tensors, 2)  # [pages, layers, heads, key_dim, value_dim]
+    scratch = cache_tensor_at(tensors, 3)  # [rows, slots, layers, width]
 
     # Each window slides forward by the path's length, and takes in the path's inputs.
     window_length = windows.axis1
     convolution_layers = windows.axis2
-    for task in share_of(run, share, move_count * convolution_layers):
-        move = moves[task // convolution_layers]
+    for task in share_of(run, share, path_count * convolution_layers):
+        path = paths[task // convolution_layers]
         layer = task % convolution_layers
-        page = move[_STATE_PAGE]
+        page = path[_STATE_PAGE]
         for index in range(window_length):
-            old_index = index + move[_PATH_LENGTH]
+            old_index = index + path[_PATH_LENGTH]
             if old_index < window_length:
                 inputs = entry_address(windows, page, old_index, layer)
             else:
-                slot = move[_PATH + old_index - window_length]
-                inputs = entry_address(scratch_inputs, move[_SCRATCH_ROW], slot, layer)
+                slot = path[_PATH + old_index - window_length]
+                inputs = entry_address(scratch_inputs, path[_BATCH_ROW], slot, layer)
             copy_floats(inputs, entry_address(windows, page, index, layer), windows.entry_floats)
 
     # Each state steps through the path's slots, in place.
     scan_layers = states.axis1
     heads = states.axis2
     key_dim = states.entry_floats // value_dim
-    for task in share_of(run, share, move_count * scan_layers * heads):
-        move = moves[task // heads // scan_layers]
+    for task in share_of(run, share, path_count * scan_layers * heads):
+        path = paths[task // heads // scan_layers]
         layer = task // heads % scan_layers
         head = task % heads
         offsets = _slot_offsets(head, heads, key_heads, key_dim, value_dim)
-        state = entry_address(states, move[_STATE_PAGE], layer, head)
-        for depth in range(move[_PATH_LENGTH]):
-            data = entry_address(scratch, move[_SCRATCH_ROW], move[_PATH + depth], layer)
+        state = entry_address(states, path[_STATE_PAGE], layer, head)
+        for depth in range(path[_PATH_LENGTH]):
+            data = entry_address(scratch, path[_BATCH_ROW], path[_PATH + depth], layer)
             _apply_slot(state, state, key_dim, value_dim, data, offsets)
 
 
@@ -274,6 +294,10 @@ def _parent_slot(visible: np.ndarray, slot: int) -> int:
 def _slot_offsets(
     head: int, heads: int, key_heads: int, key_dim: int, value_dim: int
 ) -> _SlotOffsets:
+    """Return the byte offsets of one head's key, update and log decay in a scratch slot.
+
+    A slot holds the keys of all key heads, then the updates of all heads, then their log decays.
+    """
     key_head = head // (heads // key_heads)
     updates_start = key_heads * key_dim
     log_decays_start = updates_start + heads * value_dim
@@ -293,6 +317,7 @@ def _apply_slot(
     The two states may have the same address.
     """
     log_decay = floats(data + offsets.log_decay, 1)[0]
+    # `_decay_and_add` takes only a tuple of integers, so the float is passed as its bits.
     decay_bits = np.float32(np.exp(log_decay)).view(np.int32)
     key = data + offsets.key
     update = data + offsets.update
@@ -310,7 +335,10 @@ def _decay_and_add(
     key: Value,
     update: Value,
 ) -> None:
-    """Write `decay * old_state + outer(key, update)` to `new_state` [key_dim, value_dim]."""
+    """Write `decay * old_state + outer(key, update)` to `new_state` [key_dim, value_dim].
+
+    `decay_bits` holds the bits of the float32 `decay`, because a `vector_loop` takes only integers.
+    """
     decay = vectors.broadcast_bits(decay_bits)
     row_bytes = vectors.builder.mul(value_dim, INDEX(FLOAT_BYTES))
     for row in vectors.loop(key_dim):
