@@ -16,7 +16,7 @@ from typing import Any
 
 import eagle
 from eagle.evaluation import difference, score
-from eagle.evaluation.report.formatting import bounded
+from eagle.evaluation.report.formatting import format_with_interval
 
 NUM_QUESTIONS = 160
 OPERATIONS = {"What is {} + {}?": operator.add, "What is {} times {}?": operator.mul}
@@ -88,7 +88,7 @@ def compare_block_with_rejection(evaluator: Evaluator) -> None:
 
 def with_interval(figures: Any, key: str) -> str:
     """Format one of `figures` together with its confidence interval."""
-    return bounded(figures[key], figures["intervals"][key])
+    return format_with_interval(figures[key], figures["intervals"][key])
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ from eagle.cli.running import as_main, parse
 from eagle.errors import require
 from eagle.evaluation import difference
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.formatting import bounded
+from eagle.evaluation.report.formatting import format_with_interval
 from eagle.models.loaded import Models
 from eagle.options import TargetOptions
 from eagle.train.data.conversations import read_conversations
@@ -230,7 +230,7 @@ class Comparison:
 
 def _with_interval(figures: Summary, key: str) -> str:
     """Format one of `figures` together with its confidence interval."""
-    return bounded(figures[key], figures["intervals"][key])
+    return format_with_interval(figures[key], figures["intervals"][key])
 
 
 def _write(path: Path, text: str) -> None:

@@ -30,7 +30,7 @@ from eagle.drafters.lookup import LookupDrafter, LookupDrafting
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
-from eagle.evaluation.report.formatting import bounded
+from eagle.evaluation.report.formatting import format_with_interval
 from eagle.heads.kind import HeadKind
 from eagle.heads.storage import save_head
 from eagle.models.loaded import Models
@@ -86,7 +86,9 @@ def race(title: str, arms: dict[str, Arm], batches: Sequence[Prompts]) -> list[T
         ]
         same, whole = sum(a.tokens == b.tokens for a, b in pairs), pool(tallies)
         drawn = resample(tallies, base)
-        ratio = bounded(whole.speedup(pool(base)), interval(drawn[0].speedup(drawn[1])))
+        ratio = format_with_interval(
+            whole.speedup(pool(base)), interval(drawn[0].speedup(drawn[1]))
+        )
         median = statistics.median(a.speedup(b) for a, b in zip(tallies, base, strict=True))
         cells = f"{ratio} {median:.2f} | {same} of {len(pairs)}" if name != names[0] else "|"
         speed = f"{whole.tokens_per_second:.1f} | {whole.tau:.2f}"

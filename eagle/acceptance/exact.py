@@ -32,10 +32,10 @@ class ExactRule(AcceptRule):
 
     def __call__(self, tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Verdict:
         next_tokens = target_tokens(tree, logits, sampler, noise)
-        return follow(tree, next_tokens)
+        return longest_matching_path(tree, next_tokens)
 
 
-def follow(tree: Tree, next_tokens: Tensor) -> Verdict:
+def longest_matching_path(tree: Tree, next_tokens: Tensor) -> Verdict:
     """Walk down the tree for as long as a child equals the target's token.
 
     `next_tokens` [rows, nodes] holds the token that the target emits after each node.

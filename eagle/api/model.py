@@ -28,7 +28,12 @@ from eagle.evaluation.doctor.examination import examine
 from eagle.evaluation.doctor.options import DOCTOR_SAMPLING, DoctorOptions
 from eagle.evaluation.experiments.sweep import Sweep, SweepRuns
 from eagle.evaluation.questions.reader import read_questions
-from eagle.evaluation.replay.options import REPLAYED_ROWS, OracleOptions, ReplayOptions, TuneOptions
+from eagle.evaluation.replay.options import (
+    REPLAY_BATCH_SIZE,
+    OracleOptions,
+    ReplayOptions,
+    TuneOptions,
+)
 from eagle.evaluation.replay.runner import replay_with
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.evaluation import evaluate_with
@@ -203,7 +208,7 @@ class Model:
         `eagle.evaluation.stats` returns them.
         """
         source = Source(Path(answers))
-        from_file = {"answers": answers, "batch_size": REPLAYED_ROWS, **vars(source.sampling)}
+        from_file = {"answers": answers, "batch_size": REPLAY_BATCH_SIZE, **vars(source.sampling)}
         settings = call_options(ReplayOptions, self._defaults, from_file | options, "replay()")
         self._method(settings.draft, settings.sampling)  # This keeps the drafters loaded.
         return replay_with(self._models, source, settings)

@@ -64,7 +64,7 @@ def default_backend(device: torch.device, *, plain: bool = False) -> Backend:
     return CudaBackend(hardware, graphs=True, triton=triton, triton_attention=triton, flex=True)
 
 
-def backend_beside(backend: Backend, device: torch.device) -> Backend:
+def backend_for_drafter(backend: Backend, device: torch.device) -> Backend:
     """Return the back end for a drafter on `device`, whose target runs on `backend`.
 
     The two are the same, unless a device map has put the target on another kind of device.

@@ -142,7 +142,7 @@ class Method:
                 # The chat template may end the prompt inside a reasoning block or a message's
                 # header. The JSON belongs in the message's content, so the prompt is extended to
                 # where the content starts.
-                prompt = self.models.target.chat.at_content(prompt)
+                prompt = self.models.target.chat.with_thought_skipped(prompt)
             request = Request.of(prompt, sampling, continues=raw, prepared=prepared)
             self.models.stops.check(request, vocab_size, label)
             requests.append(request)

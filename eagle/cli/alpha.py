@@ -11,7 +11,7 @@ from eagle.cli.printing import print_paragraph, print_remarks, print_table
 from eagle.cli.running import announce
 from eagle.errors import require, some_of
 from eagle.evaluation.analysis.summary import stats
-from eagle.evaluation.report.formatting import bounded
+from eagle.evaluation.report.formatting import format_with_interval
 from eagle.evaluation.report.summary_tables import levels_table
 
 
@@ -43,7 +43,7 @@ def command(arguments: Sequence[str], program: str) -> None:
         require(
             summary["n_alpha"], f"{summary['file']} holds no alpha counts; gen_ea_alpha logs them"
         )
-        tau = bounded(summary["tau"], summary["intervals"]["tau"], 3)
+        tau = format_with_interval(summary["tau"], summary["intervals"]["tau"], 3)
         print_paragraph(f"{summary['file']}: tau {tau}, the target's own token included")
         table = levels_table(summary)
         print_table(table.header, table.rows)

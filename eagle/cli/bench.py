@@ -13,7 +13,7 @@ from eagle.cli.printing import print_table
 from eagle.cli.running import announce
 from eagle.errors import require
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
-from eagle.evaluation.report.formatting import bounded, number
+from eagle.evaluation.report.formatting import format_with_interval, number
 from eagle.options import DraftOptions, Precision, SamplingOptions, TargetOptions, check_range
 
 
@@ -114,4 +114,6 @@ def _print_result(result: dict[str, Any], method_label: str) -> None:
 def _format_speedup(speedup: dict[str, Any] | None) -> str:
     if speedup is None:
         return "-"
-    return f"{bounded(speedup['pooled'], speedup['interval'])} ({speedup['median']:.2f})"
+    return (
+        f"{format_with_interval(speedup['pooled'], speedup['interval'])} ({speedup['median']:.2f})"
+    )

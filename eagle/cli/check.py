@@ -96,7 +96,7 @@ def _check_training(options: TrainOptions) -> None:
     report(check_server(setup))
     # A head's initialization depends on the size of the target's features. For a check, it is
     # enough to measure that size on four conversations.
-    initial_head, _ = setup.first_head(scale_samples=4)
+    initial_head, _ = setup.initial_head(scale_samples=4)
     report(chain(check_numbers(setup, initial_head), check_against_transformers(setup)))
     print(f"every check passed on {setup.models.placement.device}")
 

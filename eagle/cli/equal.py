@@ -14,7 +14,7 @@ from eagle.cli.printing import print_paragraph
 from eagle.cli.running import announce
 from eagle.errors import require
 from eagle.evaluation.analysis.equality import Comparison
-from eagle.evaluation.questions.reader import look_up
+from eagle.evaluation.questions.reader import look_up_questions
 from eagle.options import DType, TargetOptions
 
 # A divergence is the place where two answers first differ. With --base-model-path, the target fills
@@ -93,7 +93,7 @@ def _check_equal(options: EqualOptions, program: str) -> int:
     if options.allow_ties:
         require(options.base_model_path, "--allow-ties needs --base-model-path")
     announce(program, f"comparing {options.files[0]} with {options.files[1]}")
-    questions_by_id = look_up(options.bench_name, options.question_file)
+    questions_by_id = look_up_questions(options.bench_name, options.question_file)
     comparison = Comparison(*options.files, questions_by_id)
     divergences = _describe_divergences(comparison, options)
     result = {

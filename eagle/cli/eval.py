@@ -37,7 +37,7 @@ def command(arguments: Sequence[str], program: str, script: EvalScript = _EAGLE_
     preset_path = peek_path("--preset", arguments)
     preset = read_preset(preset_path) if preset_path else None
     defaults = preset.options if preset else script.defaults()
-    arguments_with_our_flags = script.respelled(arguments)
+    arguments_with_our_flags = script.with_our_flag_names(arguments)
     options = PARSER.parse(arguments_with_our_flags, program, defaults)
     announce(program, f"answering questions with {options.target.base_model_path}")
     options = script.complete(options)  # This adds the script's default question set and tree.
@@ -51,7 +51,7 @@ def command(arguments: Sequence[str], program: str, script: EvalScript = _EAGLE_
     ranks = Ranks()
     device = ranks.device(options.target.device)
     models = Models(options.on_device(device).target, fallback_template=script.template)
-    paper_results = preset.published_for(options) if preset else None
+    paper_results = preset.published_results_for(options) if preset else None
     runs = make_runs(models, options, questions, script.answer_file, paper_results)
 
     if options.num_gpus_total > 1 and not was_launched():

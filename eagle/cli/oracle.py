@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagle.cli.parser import Parser
-from eagle.cli.printing import print_few_questions, print_paragraph, print_remarks, print_table
+from eagle.cli.printing import print_paragraph, print_remarks, print_table, warn_if_few_questions
 from eagle.cli.running import announce
 from eagle.evaluation.replay.options import OracleOptions
 from eagle.evaluation.replay.source import Source
-from eagle.evaluation.report.formatting import bounded, number
+from eagle.evaluation.report.formatting import format_with_interval, number
 
 PARSER = Parser(OracleOptions, common="nodes levels width ea_model_path drafter")
 
@@ -47,9 +47,9 @@ def _print_report(report: dict[str, Any]) -> None:
     print_table(["", "tau", "nodes per round"], rows)
     print_paragraph(f"The drafter is {report['drafter']}, on {report['questions']} questions.")
     print_remarks(report)
-    print_few_questions(report["questions"])
+    warn_if_few_questions(report["questions"])
 
 
 def _row(name: str, figures: dict[str, Any]) -> list[str]:
-    tau = bounded(figures["tau"], figures["intervals"]["tau"])
+    tau = format_with_interval(figures["tau"], figures["intervals"]["tau"])
     return [name, tau, number(figures["nodes_per_round"])]

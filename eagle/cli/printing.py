@@ -16,7 +16,7 @@ from eagle.evaluation.analysis.metrics import Totals
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.breakdown_tables import breakdown_tables
 from eagle.evaluation.report.formatting import FEW_QUESTIONS, number
-from eagle.evaluation.report.names import marked
+from eagle.evaluation.report.names import with_caveats
 from eagle.evaluation.report.summary_tables import tables
 from eagle.evaluation.report.table import Table as ReportTable
 from eagle.utils.terminal import printable
@@ -120,11 +120,11 @@ def print_stats(summary: Summary) -> None:
         if summary["diagnosis"]:
             print_paragraph(summary["diagnosis"]["explanation"])
     print_remarks(summary)
-    print_few_questions(summary["questions"])
+    warn_if_few_questions(summary["questions"])
 
 
 def _stats_heading(summary: Summary) -> str:
-    name_with_caveats = marked(summary["file"], summary)  # An example is "run.jsonl (lossy)".
+    name_with_caveats = with_caveats(summary["file"], summary)  # An example is "run.jsonl (lossy)".
     heading = f"{name_with_caveats}: {summary['questions']} questions, {summary['turns']} turns"
     if not summary["accept"]:
         return heading
@@ -133,7 +133,7 @@ def _stats_heading(summary: Summary) -> str:
     return f"{heading}, --accept {summary['accept']} at temperature {summary['temperature']}"
 
 
-def print_few_questions(question_count: int) -> None:
+def warn_if_few_questions(question_count: int) -> None:
     """Print a note if there are too few questions for the confidence intervals to be trusted."""
     if 1 < question_count < FEW_QUESTIONS:
         print_paragraph(

@@ -12,7 +12,7 @@ from eagle.cli.printing import print_paragraph
 from eagle.cli.running import announce
 from eagle.cli.stats import FileOptions
 from eagle.errors import some_of
-from eagle.evaluation.questions.reader import look_up
+from eagle.evaluation.questions.reader import look_up_questions
 from eagle.options import check_range
 
 
@@ -39,7 +39,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     announce(program, f"drawing a report on {some_of(options.files)}")
     from eagle.evaluation.report.page import write_report
 
-    questions_by_id = look_up(options.bench_name, options.question_file)
+    questions_by_id = look_up_questions(options.bench_name, options.question_file)
     baseline_files = options.bases
     write_report(
         options.files,

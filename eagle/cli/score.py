@@ -12,7 +12,7 @@ from eagle.cli.parser import Parser
 from eagle.cli.printing import print_remarks, print_titled
 from eagle.cli.running import announce
 from eagle.evaluation.analysis.accuracy import score
-from eagle.evaluation.report.names import marked, scorer_names
+from eagle.evaluation.report.names import scorer_names, with_caveats
 from eagle.evaluation.report.table import ACCURACY_COLUMNS, count_column, table_of
 
 
@@ -65,7 +65,7 @@ def _print_accuracy(result: dict[str, Any]) -> None:
         measure = "1 - the word error rate"
     else:
         measure = f"scorer: {scorer_names(result)}"
-    name_with_caveats = marked(result["file"], result)  # An example is "run.jsonl (lossy)".
+    name_with_caveats = with_caveats(result["file"], result)  # An example is "run.jsonl (lossy)".
     title = f"Accuracy of {name_with_caveats} ({measure}; 95% intervals over questions)"
 
     rows = [("all", result)]

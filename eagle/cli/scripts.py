@@ -61,7 +61,7 @@ class EvalScript:
         )
         return EvalOptions(system_prompt=self.system_prompt, draft=self.draft, sampling=sampling)
 
-    def respelled(self, arguments: Sequence[str]) -> list[str]:
+    def with_our_flag_names(self, arguments: Sequence[str]) -> list[str]:
         """Replace the script's own flags with those of `eagle eval`, also in `--flag=value`."""
         translated = []
         for argument in arguments:

@@ -15,10 +15,10 @@ from eagle.cli.running import announce
 from eagle.errors import require, some_of
 from eagle.evaluation.analysis.difference import difference, differences
 from eagle.evaluation.analysis.summary import Summary, stats_of
-from eagle.evaluation.questions.reader import Question, look_up
+from eagle.evaluation.questions.reader import Question, look_up_questions
 from eagle.evaluation.report.difference_tables import differences_table
 from eagle.evaluation.report.flat import write_csv
-from eagle.evaluation.report.grid import labelled
+from eagle.evaluation.report.grid import with_distinguishing_labels
 from eagle.evaluation.report.names import run_names
 from eagle.evaluation.report.paper import latex, markdown
 from eagle.options import flag
@@ -111,7 +111,7 @@ PARSER = Parser(StatsOptions, common="base by versus json")
 def command(arguments: Sequence[str], program: str) -> None:
     options = PARSER.parse(arguments, program)
     announce(program, f"reading {some_of(options.files)}")
-    questions_by_id = look_up(options.bench_name, options.question_file)
+    questions_by_id = look_up_questions(options.bench_name, options.question_file)
     summaries = stats_of(options.files, options.bases, questions_by_id, options.by, options.scorer)
     if options.versus:
         for summary in summaries:
@@ -153,6 +153,8 @@ def _print_differences(
         paired = [summary.get("difference") for summary in summaries]
 
     reference_file = options.versus if options.versus else options.files[0]
-    table = differences_table(paired, run_names(labelled(summaries)), str(reference_file))
+    table = differences_table(
+        paired, run_names(with_distinguishing_labels(summaries)), str(reference_file)
+    )
     if table:
         print_titled(table)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from eagle.cli.parser import Parser
-from eagle.cli.printing import print_few_questions, print_paragraph, print_remarks, print_table
+from eagle.cli.printing import print_paragraph, print_remarks, print_table, warn_if_few_questions
 from eagle.cli.running import announce
 from eagle.evaluation.replay.options import TuneOptions
 from eagle.evaluation.replay.source import Source
-from eagle.evaluation.report.formatting import bounded
+from eagle.evaluation.report.formatting import format_with_interval
 
 PARSER = Parser(TuneOptions, common="output nodes levels width ea_model_path drafter")
 
@@ -45,7 +45,7 @@ def _print_report(report: dict[str, Any]) -> None:
         f"{held_out_count} others; use it with --tree-choices {report['file']}"
     )
     print_remarks(report)
-    print_few_questions(held_out_count)
+    warn_if_few_questions(held_out_count)
     if report["approximate"]:
         print_paragraph("note: this drafter reads logits at rejected nodes, so tau is approximate")
     if report["speedup"] < 1:
@@ -53,6 +53,6 @@ def _print_report(report: dict[str, Any]) -> None:
 
 
 def _tree_row(name: str, tree: dict[str, Any]) -> list[Any]:
-    tau = bounded(tree["tau"], tree["intervals"]["tau"])
-    speedup = bounded(tree["speedup"], tree["intervals"]["speedup"])
+    tau = format_with_interval(tree["tau"], tree["intervals"]["tau"])
+    speedup = format_with_interval(tree["speedup"], tree["intervals"]["speedup"])
     return [name, tree["nodes"], tree["levels"], tau, speedup]

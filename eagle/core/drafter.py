@@ -99,9 +99,9 @@ class Committed:
             return pad_sequence(rows, batch_first=True)
 
         counts = [span.stop - span.start for span in spans]
-        return self.with_columns(counts, cut)
+        return self.map_token_tensors(counts, cut)
 
-    def with_columns(self, counts: Sequence[int], select: Callable[[Tensor], Tensor]) -> Self:
+    def map_token_tensors(self, counts: Sequence[int], select: Callable[[Tensor], Tensor]) -> Self:
         """Return a copy with new `counts`, and with `select` applied to each per-token tensor."""
         keys_and_values = self.keys_and_values
         return replace(

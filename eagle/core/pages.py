@@ -98,9 +98,9 @@ class PageStore:
         gives a new tensor its heads, width, type and device.
         """
         _, heads, _, width = like.shape
-        return self.shaped(name, page=(planes, heads, PAGE, width), like=like)
+        return self.tensor_with_page_shape(name, page=(planes, heads, PAGE, width), like=like)
 
-    def shaped(self, name: Hashable, page: Sequence[int], like: Tensor) -> Tensor:
+    def tensor_with_page_shape(self, name: Hashable, page: Sequence[int], like: Tensor) -> Tensor:
         """Return the tensor `name`, and create it if this is its first use.
 
         A new tensor has the shape [pages, *page], and the type and device of `like`.

@@ -29,7 +29,7 @@ class FixedRows(NamedTuple):
     """The input tensors through which a graph finds the rows of a cache."""
 
     numbers: tuple[Tensor, ...]
-    """The graph's copy of `StaticCache.row_numbers`: values for each row, such as its length."""
+    """The graph's copy of `StaticCache.per_row_tensors`, such as the rows' lengths."""
     table: Tensor
     """[rows, pages] The graph's copy of the page table."""
     span: int
@@ -61,10 +61,10 @@ class StaticCache(Cache, Protocol):
         """
 
     @property
-    def row_numbers(self) -> tuple[Tensor, ...]:
+    def per_row_tensors(self) -> tuple[Tensor, ...]:
         """The tensors [rows, ...] that describe each row to a forward pass, such as its length."""
 
-    def make_fixed_room(self, rows: int, scratch: int) -> None:
+    def make_room_for_graph(self, rows: int, scratch: int) -> None:
         """Prepare `scratch` slots in each row, for a graph that was captured with `rows` rows."""
 
     def table(self, span: int) -> Tensor:

@@ -100,7 +100,7 @@ class Cores:
         now = time.monotonic()
         interval = now - self._last_time
         if interval >= _MIN_INTERVAL_SECONDS:
-            usable_cores, others_busy_seconds = _others_seconds()
+            usable_cores, others_busy_seconds = _usable_cores_and_others_busy_seconds()
             if interval < _MAX_INTERVAL_SECONDS:
                 busy_cores = (others_busy_seconds - self._last_busy_seconds) / interval
                 self._free_cores = usable_cores - busy_cores
@@ -112,7 +112,7 @@ class Cores:
         return max(1, round(self._free_cores))
 
 
-def _others_seconds() -> tuple[int, float]:
+def _usable_cores_and_others_busy_seconds() -> tuple[int, float]:
     """Return how many cores this process may use, and other processes' CPU seconds on them."""
     import psutil
 

@@ -43,10 +43,10 @@ def best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tenso
     best_scores, indices = largest(scores, count)
     tokens = indices if ids is None else ids.expand_as(scores).gather(2, indices)
     # A score that is NaN or above 0 is replaced by a valid one. The order stays as it is.
-    return tokens, in_order(best_scores)
+    return tokens, as_valid_log_probabilities(best_scores)
 
 
-def in_order(scores: Tensor) -> Tensor:
+def as_valid_log_probabilities(scores: Tensor) -> Tensor:
     """Make `scores` valid log-probabilities: NaN becomes -inf, and anything above 0 becomes 0.
 
     A drafter that overflows may give such values. Without this repair, a child's path could score

@@ -215,10 +215,12 @@ def load_head(
     # (a "step down"). The call that follows gives the drafter the kernels that passed.
     _, fallbacks = placement.backend.checked_tree_ops(grow_trial_tree)
     models.drafter_step_downs += fallbacks
-    return beside(decoder, drafter, placement)
+    return attach_to_target(decoder, drafter, placement)
 
 
-def beside(decoder: LoadedDecoder, drafter: HeadDrafter, placement: Placement) -> HeadDrafter:
+def attach_to_target(
+    decoder: LoadedDecoder, drafter: HeadDrafter, placement: Placement
+) -> HeadDrafter:
     """Give `drafter` the embeddings and kernels that it shares with the target, and return it.
 
     The head looks up any embeddings that it needs in advance, such as a mask token's. It also gets

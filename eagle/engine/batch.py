@@ -19,7 +19,7 @@ from typing import cast
 
 from torch import Tensor
 
-from eagle.acceptance.exact import follow
+from eagle.acceptance.exact import longest_matching_path
 from eagle.core.drafter import Committed, Shared
 from eagle.core.pages import Ahead
 from eagle.core.policy import RoundResult, TreePolicy, Workload
@@ -119,7 +119,7 @@ class Batch:
         if output.next_tokens is not None:
             # The target is replaying a recorded answer. Its tokens have already been through the
             # processors and the sampler, so the tree is only matched against them.
-            verdict = follow(tree, output.next_tokens)
+            verdict = longest_matching_path(tree, output.next_tokens)
             return accepted_paths(tree, output.logits, verdict, logits_dtype)
 
         tree, logits = self.processors(self.answers, tree, output.logits)
@@ -246,7 +246,7 @@ class Batch:
             tokens=padded(contexts, device),
             next_tokens=padded(next_tokens, device),
             features=self.features.read(),
-            encoded=self.inputs_by_row(),  # These are any source texts or recordings.
+            encoded=self.encoded_inputs_by_row(),  # These are any source texts or recordings.
             owners=[answer.request.owner for answer in self.answers],
         )
         if speculation.window:
@@ -256,7 +256,7 @@ class Batch:
             }
         self.proposer.advance_drafters(committed, shared, list(self.skipped_tokens.values()))
 
-    def inputs_by_row(self) -> list[EncodedInputs]:
+    def encoded_inputs_by_row(self) -> list[EncodedInputs]:
         """Return each row's encoded source text or recording, or [] if the requests have none."""
         if not self.encoded_inputs:
             return []

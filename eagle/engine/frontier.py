@@ -20,7 +20,7 @@ from eagle.core.rule import ChildSelection
 from eagle.core.sampling import Sampler
 from eagle.core.tensors import take
 from eagle.core.tree import Tree
-from eagle.core.tree_ops import in_order
+from eagle.core.tree_ops import as_valid_log_probabilities
 from eagle.engine.grammar_drafts import GrammarFrontier
 from eagle.engine.round_inputs import RoundInputs
 
@@ -76,10 +76,13 @@ class DrafterFrontier(Frontier):
             )
             guess = Guess(allowed, guess.tokens)
         if len(self._inputs.groups) > 1:
-            # `by_sampler` splits every tensor by rows, so `guess.tokens` needs a row axis too.
+            # `call_per_sampler` splits every tensor by rows, so `guess.tokens` needs a row axis
+            # too.
             guess = Guess(guess.log_probabilities, _token_ids(guess))
 
-        tokens, log_probabilities, q = self._inputs.by_sampler(partial(self._select, count), guess)
+        tokens, log_probabilities, q = self._inputs.call_per_sampler(
+            partial(self._select, count), guess
+        )
         if self._grammars:
             # Where a grammar allows just one token, make it the only child. This works in place.
             self._grammars.force(tokens, log_probabilities, q)
@@ -180,7 +183,9 @@ class DrafterFrontier(Frontier):
         # `q` was normalized, but an unsure drafter's probabilities may sum to less than 1. The
         # scores are scaled back to that sum.
         scores = log_q.gather(2, tokens) + _log_total_probability(guess)
-        return tokens, in_order(scores)  # NaN becomes -inf, and a score above 0 becomes 0.
+        return tokens, as_valid_log_probabilities(
+            scores
+        )  # NaN becomes -inf, and a score above 0 becomes 0.
 
 
 def _distribution(sampler: Sampler, guess: Guess, vocab: int) -> Tensor:

@@ -44,7 +44,7 @@ class _Captured:
     """
 
     inputs: Any
-    """The function's arguments and the cache's `row_numbers`, with buffers in place of tensors."""
+    """The arguments and the cache's `per_row_tensors`, with buffers in place of the tensors."""
     buffers: list[Tensor]
     """The buffers inside `inputs`, as a flat list."""
     outputs: Any = None
@@ -87,7 +87,7 @@ class Graphs:
         if self.fault:
             return function(*inputs)
 
-        all_inputs = (inputs, cache.row_numbers if cache else None)
+        all_inputs = (inputs, cache.per_row_tensors if cache else None)
         tensors: list[Tensor] = []
         signature = _flatten(all_inputs, tensors)  # This call also fills `tensors`.
         rows = len(tensors[0])
@@ -124,13 +124,13 @@ class Graphs:
 
         If capturing fails or the two differ, all graphs are switched off for good.
         """
-        inputs, row_numbers = captured.inputs
+        inputs, per_row_tensors = captured.inputs
 
         def run() -> Any:
             if cache is None:
                 return function(*inputs)
             # Make the cache read its rows' lengths and pages from the graph's input buffers.
-            with cache.fixed(FixedRows(row_numbers, captured.page_tables[span], span)):
+            with cache.fixed(FixedRows(per_row_tensors, captured.page_tables[span], span)):
                 return function(*inputs)
 
         try:
@@ -160,7 +160,7 @@ class Graphs:
 def _prepare_cache(captured: _Captured, cache: StaticCache, rows: int, scratch: int) -> int:
     """Copy the cache's page table into a buffer. Return how many slots attention must cover."""
     span = bucket(max(cache.longest + scratch, _SHORTEST_SPAN))
-    cache.make_fixed_room(bucket(rows), scratch)
+    cache.make_room_for_graph(bucket(rows), scratch)
     table = cache.table(span)
     if span not in captured.page_tables:
         captured.page_tables[span] = _buffer_for(table)

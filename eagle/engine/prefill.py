@@ -35,7 +35,7 @@ class Prefill:
         """`matches` has the cached prefix, if any, from which each row starts."""
         self.batch = batch
         self._contexts = [answer.context for answer in batch.answers]
-        self._pending_inputs = batch.inputs_by_row()
+        self._pending_inputs = batch.encoded_inputs_by_row()
         # For each row, this holds the drafters' saved states for its cached prefix, if it has one.
         self._drafter_states: list[Shared | None] = [None] * len(matches)
         for row, match in enumerate(matches):

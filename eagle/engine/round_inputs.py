@@ -1,7 +1,7 @@
 """What a round needs to know about each row: its root, its limits, and how it samples.
 
 The rows of one batch may have different temperatures and filters. They are therefore grouped by
-their sampler, and `RoundInputs.by_sampler` runs a function once for each group.
+their sampler, and `RoundInputs.call_per_sampler` runs a function once for each group.
 """
 
 from collections import defaultdict
@@ -97,7 +97,7 @@ class RoundInputs:
         """Whether no row samples."""
         return all(group.sampler.is_greedy for group in self.groups)
 
-    def by_sampler(self, function: Callable[..., T], *arguments: Any) -> T:
+    def call_per_sampler(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function(sampler, noise, *arguments)` for each group, and join the results.
 
         Each call gets only its group's rows of the tensors in `arguments`. The joined result has

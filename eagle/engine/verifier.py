@@ -53,7 +53,7 @@ class Verifier:
         checked for overflow.
         """
         # The rule runs once for each group of rows that have the same sampling settings.
-        verdict = inputs.by_sampler(self._apply_rule, tree, logits)
+        verdict = inputs.call_per_sampler(self._apply_rule, tree, logits)
         return accepted_paths(tree, logits, verdict, dtype)
 
     def can_run_ahead(self, answers: Sequence[Generation], levels: int) -> bool:
@@ -77,7 +77,7 @@ class Verifier:
         with self.stopwatch.measuring() as measurement:
             logits = self._forward(tokens, TreeMask.causal(rows, nodes + 1, device)).logits
             # A real round also chooses a token at each node, so that work is timed too.
-            inputs.by_sampler(_best_tokens, logits)
+            inputs.call_per_sampler(_best_tokens, logits)
         return measurement.seconds
 
     def run_target(

@@ -50,5 +50,5 @@ def without_middle(prompt: Committed, skipped: Sequence[int]) -> Committed:
     # A row that loses tokens cannot start from a state that was saved for the uncut text.
     shared = [None if gap else saved for saved, gap in zip(prompt.shared, skipped, strict=False)]
     # `cut` is applied to every tensor that has an entry for each token, such as the features.
-    shortened = prompt.with_columns(counts, cut)
+    shortened = prompt.map_token_tensors(counts, cut)
     return replace(shortened, shared=shared)

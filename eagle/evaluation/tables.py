@@ -25,7 +25,7 @@ from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Choice
 from eagle.evaluation.questions.sets import task_of
 from eagle.evaluation.report.flat import Record, flatten
-from eagle.evaluation.report.names import file_names, marked, run_names
+from eagle.evaluation.report.names import file_names, run_names, with_caveats
 from eagle.evaluation.report.paper import latex, markdown
 
 if TYPE_CHECKING:
@@ -179,7 +179,9 @@ def _choices(files: Sequence[File]) -> Iterator[tuple[Record, AnswerLine, Choice
                 run_name = f"{name} (plain requests)"
             else:
                 caveats = {"lossy": answer.is_lossy, "learning": answer.learns}
-                run_name = marked(name, caveats)  # This gives a name such as "typical (lossy)".
+                run_name = with_caveats(
+                    name, caveats
+                )  # This gives a name such as "typical (lossy)".
             for index, choice in enumerate(answer.choices):
                 columns = {
                     "run": run_name,

@@ -35,7 +35,9 @@ def _wait_for(device: torch.device) -> None:
     torch.ones((), device=device).item()
 
 
-def by_kernel(work: Callable[[], object], repeats: int, device: torch.device) -> dict[str, Any]:
+def profile_by_kernel(
+    work: Callable[[], object], repeats: int, device: torch.device
+) -> dict[str, Any]:
     """Return the kernel launches and milliseconds of one call of `work`, in total and by kernel.
 
     Only the costliest kernels are listed. On a CPU, torch's operators stand in for kernels.

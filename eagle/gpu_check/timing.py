@@ -22,12 +22,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from eagle.acceptance.exact import ExactRule
 from eagle.backends.self_check import speed_up
 from eagle.core.records import Generation, Request
-from eagle.drafters.head import beside
+from eagle.drafters.head import attach_to_target
 from eagle.engine.engine import Engine
 from eagle.engine.graphs import Graphs
 from eagle.engine.proposer import Speculation
 from eagle.engine.stops import Stops
-from eagle.gpu_check.profiling import by_kernel, seconds_of
+from eagle.gpu_check.profiling import profile_by_kernel, seconds_of
 from eagle.heads.base import Head, HeadDrafter, Layer
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.eagle.eagle3 import Eagle3Head
@@ -127,7 +127,7 @@ class SpeedTest:
             # The profile is a mean over this many steps, which is half as many as a timing covers.
             profiled_steps = STEPS // 2
             device = self._placement.device
-            return by_kernel(lambda: next(stream), repeats=profiled_steps, device=device)
+            return profile_by_kernel(lambda: next(stream), repeats=profiled_steps, device=device)
 
     def _make_speculations(self) -> dict[str, Speculation | None]:
         """Return the drafter and the tree of each timed method, by its name in the report."""
@@ -171,7 +171,7 @@ class SpeedTest:
             taps=config.taps_in(self._network.shape),
         )
         # This prepares the drafter for decoding, and gives it the decoder's fast kernels.
-        return beside(decoder, drafter, self._placement)
+        return attach_to_target(decoder, drafter, self._placement)
 
     def _time_each_method(self, engines: dict[str, Engine], rows: int) -> dict[str, float]:
         """Time every engine and both baselines once, and return milliseconds by figure name."""

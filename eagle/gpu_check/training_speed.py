@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eagle.backends.choice import default_backend
 from eagle.core.target import ForwardBatch
-from eagle.gpu_check.profiling import by_kernel, seconds_of
+from eagle.gpu_check.profiling import profile_by_kernel, seconds_of
 from eagle.gpu_check.timing import DRAFT_VOCAB, randomize
 from eagle.heads.eagle.eagle3 import Eagle3Head
 from eagle.heads.feature_statistics import FeatureStatistics
@@ -31,7 +31,9 @@ from eagle.train.options import Hyperparameters
 from eagle.train.teacher import Teacher
 
 LENGTHS = (4096, 2048, 1024, 1024)  # Conversations of these lengths are packed into one pass.
-PRODUCT = 8192  # The GPU's peak FLOP/s is measured by multiplying square matrices of this size.
+PEAK_MATRIX_SIZE = (
+    8192  # The GPU's peak FLOP/s is measured by multiplying square matrices of this size.
+)
 _LEVELS = 7
 _REPEATS = 3
 _LEARNING_RATE = 1e-5
@@ -70,7 +72,7 @@ class TrainingTest:
         """Return the step's speed and memory, from medians over interleaved repeats."""
         # A product of this large matrix with itself measures the GPU's peak FLOP/s. The matrix has
         # the target's dtype and device.
-        size = PRODUCT
+        size = PEAK_MATRIX_SIZE
         square = self._network.like.new_empty(size, size).normal_()
         timed = {"step": self._step, "target": self._features, "product": lambda: square @ square}
         seconds: dict[str, list[float]] = {name: [] for name in timed}
@@ -96,7 +98,7 @@ class TrainingTest:
 
     def profile(self) -> dict[str, Any]:
         """Profile one training step, and return the launches and the time of each kernel."""
-        return by_kernel(self._step, repeats=1, device=self._device)
+        return profile_by_kernel(self._step, repeats=1, device=self._device)
 
     def _start_optimizer(self, head: Eagle3Head) -> TorchOptimizer:
         """Return an optimizer that trains `head` with the usual objective."""

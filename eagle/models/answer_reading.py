@@ -5,7 +5,7 @@ parse the text with the classes in `eagle.text`, which know nothing of requests 
 answer has up to three parts: a thought (the model's reasoning), the content, and tool calls.
 
 A parser of those parts needs the prompt's text too, because the prompt may already have opened a
-thought. `Chat.decode_given` returns that text with its special tokens.
+thought. `Chat.decode_with_special_tokens` returns that text with its special tokens.
 """
 
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def _new_answer_text(chat: Chat, request: Request) -> AnswerText:
     other_stops = [stop for stop in stops if stop not in whole_text_stops]
     content_stops = None
     if other_stops:
-        prompt_text = chat.decode_given(request.prompt)
+        prompt_text = chat.decode_with_special_tokens(request.prompt)
         reader = _format_of(chat, request).span_reader(prompt_text, request.tools)
         content_stops = ContentStops(other_stops, reader)
     return AnswerText(Detokenizer(chat.token_table), whole_text_stops, content_stops)
@@ -68,7 +68,7 @@ def answer_parts(chat: Chat, generation: Generation) -> Parts:
     """Return the thought, the content and the calls of a chat answer that has ended."""
     request = generation.request
     answer = detokenized(chat, generation)
-    prompt_text = chat.decode_given(request.prompt)
+    prompt_text = chat.decode_with_special_tokens(request.prompt)
     reader = _format_of(chat, request).message_reader(prompt_text, request.tools)
     return reader.finish(answer.read(), answer.end_token)
 
@@ -77,7 +77,7 @@ def content_span(chat: Chat, generation: Generation) -> tuple[int, int]:
     """Return where the content starts and ends, as offsets into the answer's stripped text."""
     request = generation.request
     text = answer_text(chat, generation).strip()
-    prompt_text = chat.decode_given(request.prompt)
+    prompt_text = chat.decode_with_special_tokens(request.prompt)
     return _format_of(chat, request).content_span(prompt_text, text)
 
 

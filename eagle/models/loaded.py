@@ -179,7 +179,7 @@ class Models:
         """Return the logits processors, given the value of `--generation-config`."""
         return self._answer_rules.processors(generation_config)
 
-    def as_begun(self, sampling: SamplingOptions, *files: Path) -> SamplingOptions:
+    def sampling_to_resume(self, sampling: SamplingOptions, *files: Path) -> SamplingOptions:
         """Return `sampling`, adjusted to match how the answers already in `files` were sampled.
 
         An answer file of an earlier format was sampled without the logits processors that the

@@ -48,7 +48,7 @@ class Network:
     """Whether the layers use `ops`."""
     may_have_experts = False
     """Whether some layer may route each token to a few experts."""
-    scores_in_its_pass = False
+    run_returns_logits = False
     """Whether `run` returns the logits. If not, the caller gets them from `logits(features)`."""
     returns_keys_and_values = False
     """Whether `run` accepts `key_value_layers`."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from eagle.backends.choice import backend_beside, choose_backend, default_backend
+from eagle.backends.choice import backend_for_drafter, choose_backend, default_backend
 from eagle.backends.devices import find_device, hardware_of
 from eagle.backends.hardware import Hardware
 from eagle.backends.interface import Backend
@@ -92,7 +92,7 @@ class Placement:
     def for_drafter(self, device: torch.device) -> "Placement":
         """Return the placement of an unquantized model that lies wholly on `device`."""
         # This returns `self.backend`, unless that back end is for another kind of device.
-        backend = backend_beside(self.backend, device)
+        backend = backend_for_drafter(self.backend, device)
         return replace(self, device=device, backend=backend, device_map=None, precision="none")
 
 

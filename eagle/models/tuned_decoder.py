@@ -88,7 +88,7 @@ class TunedDecoder(LoadedDecoder):
         if batch.mask is not None:
             # This is a tree, and every node gets logits.
             output = self._run_and_score(batch, batch.tokens, batch.mask, scored=None)
-        elif self.network.scores_in_its_pass:
+        elif self.network.run_returns_logits:
             # This is a prefill, on a network that computes logits within each of its passes.
             output = prefill_with_scored_chunks(batch, partial(self._run_and_score, batch))
         else:
@@ -138,7 +138,7 @@ class TunedDecoder(LoadedDecoder):
         attend = PackedAttention(batch.packing, windows, self.device)
         # Training needs no logits. If the network always computes some, it is asked for those of
         # the first token only.
-        scored = batch.tokens.new_zeros(1, 1) if self.network.scores_in_its_pass else None
+        scored = batch.tokens.new_zeros(1, 1) if self.network.run_returns_logits else None
         features = self.network.run(batch.tokens, attend, batch.taps, scored=scored).features
         return ForwardOutput(features, logits=features[:, :0, :0])
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from eagle.errors import require
 
 
-def trim_partial_blocks(scales: Tensor, shape: Sequence[int], block: Sequence[int]) -> Tensor:
+def expand_partial_blocks(scales: Tensor, shape: Sequence[int], block: Sequence[int]) -> Tensor:
     """Expand `scales` so that each of them covers equally many numbers of a matrix of `shape`.
 
     `block` holds a block's height and width. Only an axis whose last block is partial changes.
@@ -39,7 +39,7 @@ def scaled(weight: Tensor, scales: Tensor, block: Sequence[int], name: str) -> T
         scales = scales.reshape(-1, 1)
     # Along an axis whose last block is partial, this expands the scales to one for each row or
     # column. The number of scales must then divide the matrix's size on both axes.
-    scales = trim_partial_blocks(scales.float(), weight.shape, block)
+    scales = expand_partial_blocks(scales.float(), weight.shape, block)
     for axis in (-2, -1):
         repeats, remainder = divmod(weight.shape[axis], scales.shape[axis])
         require(not remainder, f"the scales of {name} do not fit its shape, {list(weight.shape)}")

@@ -36,7 +36,7 @@ class SlotCache(PageTable):
         return CHUNK
 
     @property
-    def row_numbers(self) -> tuple[Tensor, ...]:
+    def per_row_tensors(self) -> tuple[Tensor, ...]:
         """The tensors [rows] that describe each row to a forward pass.
 
         The first holds the rows' lengths, and a subclass may add more. While a CUDA graph is
@@ -44,7 +44,7 @@ class SlotCache(PageTable):
         """
         return self.fixed_rows.numbers if self.fixed_rows else (self.lengths,)
 
-    def make_fixed_room(self, rows: int, scratch: int) -> None:
+    def make_room_for_graph(self, rows: int, scratch: int) -> None:
         """Give each row room for `scratch` scratch slots, before a CUDA graph runs on the cache.
 
         `rows` is the graph's batch size. This class ignores it, because its scratch slots lie in

@@ -172,9 +172,10 @@ class StateCache(KVCache):
         self._rows_share_chunk = rows_share_chunk
         # Only the dtype and the device of this tensor matter. The recurrent tensors get the same.
         self._state_template = like.to(state_dtype(like.dtype))
-        # `shaped` creates each tensor of states, unless an earlier cache on this store has done so.
+        # `tensor_with_page_shape` creates each tensor of states, unless an earlier cache on this
+        # store has done so.
         for name, page_shape in recurrent.page_shapes.items():
-            store.states.shaped(name, page_shape, self._state_template)
+            store.states.tensor_with_page_shape(name, page_shape, self._state_template)
         self._set_rows([_Row(store.new_state()) for _ in range(rows)])
 
     @property
@@ -195,7 +196,7 @@ class StateCache(KVCache):
         return [*super().tensors, *self.recurrent]
 
     @property
-    def row_numbers(self) -> tuple[Tensor, ...]:
+    def per_row_tensors(self) -> tuple[Tensor, ...]:
         """Two tensors [rows]: each row's length, and the page that holds each row's state."""
         if self.fixed_rows:
             # A CUDA graph is being captured, so the pass must read the graph's own copies of both.
@@ -221,7 +222,7 @@ class StateCache(KVCache):
         super().make_room(scratch)
         self._scratch = self._grown_scratch(self._scratch, len(self._rows), scratch)
 
-    def make_fixed_room(self, rows: int, scratch: int) -> None:
+    def make_room_for_graph(self, rows: int, scratch: int) -> None:
         """Give each row room for `scratch` scratch slots, for a CUDA graph with `rows` rows.
 
         A graph needs fixed addresses. So the cache uses the store's scratch tensors, which outlive
@@ -371,7 +372,7 @@ class CachedMix:
         return self._attention(layer, query, key, value)
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        _row_lengths, state_pages = self._cache.row_numbers
+        _row_lengths, state_pages = self._cache.per_row_tensors
         output = self._cache.recurrent.convolve(layer, state_pages, self._visible, inputs, weight)
         if bias is not None:
             output = output + bias
@@ -386,7 +387,7 @@ class CachedMix:
         log_decay: Tensor,
         gate: Tensor | None,
     ) -> Tensor:
-        _row_lengths, state_pages = self._cache.row_numbers
+        _row_lengths, state_pages = self._cache.per_row_tensors
         return self._cache.recurrent.scan(
             layer, state_pages, self._visible, query, key, value, log_decay, gate
         )

@@ -15,7 +15,7 @@ from eagle.options.checks import template_variables as template_variables
 from eagle.options.draft import MAX_LEVELS as MAX_LEVELS
 from eagle.options.draft import MAX_NODES as MAX_NODES
 from eagle.options.draft import MAX_WIDTH as MAX_WIDTH
-from eagle.options.draft import PAPER_CHAIN as PAPER_CHAIN
+from eagle.options.draft import PAPER_CHAIN_LEVELS as PAPER_CHAIN_LEVELS
 from eagle.options.draft import DraftOptions as DraftOptions
 from eagle.options.draft import QuantizeDrafter as QuantizeDrafter
 from eagle.options.draft import drafter_names as drafter_names

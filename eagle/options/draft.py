@@ -14,7 +14,7 @@ from eagle.registry import NamedObject, PartName, check_name
 MAX_LEVELS = 64
 MAX_NODES = 1024
 MAX_WIDTH = 64
-PAPER_CHAIN = 5  # The EAGLE papers measure n-alpha on a chain of this many levels.
+PAPER_CHAIN_LEVELS = 5  # The EAGLE papers measure n-alpha on a chain of this many levels.
 _MIN_HEAD_WINDOW = 16
 _PLUS_OUTSIDE_PARENTHESES = re.compile(r"\+(?![^(]*\))")
 

@@ -272,7 +272,9 @@ class CompletionBody(Body):
                 ids = chat.raw_prompt(raw_prompt, add_special_tokens=adds_special_tokens)
                 prompts.append(Prompt(ids, raw_prompt))
             else:
-                prompts.append(Prompt(chat.from_ids(raw_prompt), chat.decode_given(raw_prompt)))
+                prompts.append(
+                    Prompt(chat.from_ids(raw_prompt), chat.decode_with_special_tokens(raw_prompt))
+                )
         return prompts
 
     def _as_list_of_prompts(self) -> list[Any]:
@@ -328,7 +330,7 @@ class ChatBody(Body):
             ids = chat.with_start_tokens(ids)
         if has_schema:
             # Extend the prompt so that the model skips its thought, and starts the JSON at once.
-            ids = chat.at_content(ids)
+            ids = chat.with_thought_skipped(ids)
 
         # An answer that follows a JSON schema is all content, with no thought or tool calls to
         # split off. With `trace` and no tools, an answer is not split either, because the web page
@@ -336,7 +338,9 @@ class ChatBody(Body):
         is_all_content = has_schema or (self.trace and not tools)
         # `is_json` selects the format that splits nothing off, so it also suits a traced answer.
         response_format = chat.response_format(is_json=is_all_content)
-        new_reader = partial(response_format.message_reader, chat.decode_given(ids.tokens), tools)
+        new_reader = partial(
+            response_format.message_reader, chat.decode_with_special_tokens(ids.tokens), tools
+        )
         return [Prompt(ids, text_of(template_messages[-1]), new_reader)]
 
     @property

@@ -242,7 +242,7 @@ def _build_method(models: Models, options: ServeOptions) -> Method:
     if options.answer_file:
         # If the file's earlier answers were sampled without the checkpoint's logits processors, the
         # new answers must be too.
-        sampling = models.as_begun(sampling, options.answer_file)
+        sampling = models.sampling_to_resume(sampling, options.answer_file)
 
     # Any request may sample, even if the server's default is greedy. Some acceptance rules work
     # with fewer kinds of tree when sampling. For those rules the method is built at temperature 1,

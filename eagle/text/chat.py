@@ -103,9 +103,9 @@ class Chat:
         start_tokens = with_special_tokens[:word_start]
         return TokenPrompt([*start_tokens, *prompt.tokens], prompt.inputs)
 
-    def at_content(self, prompt: TokenPrompt) -> TokenPrompt:
+    def with_thought_skipped(self, prompt: TokenPrompt) -> TokenPrompt:
         """Extend a prompt so that the model skips any reasoning, and starts its reply at once."""
-        extension = self.template.content_opening(self.decode_given(prompt.tokens))
+        extension = self.template.content_opening(self.decode_with_special_tokens(prompt.tokens))
         if not extension:
             return prompt
         extension_ids, _ = self._encode_continuation(extension)
@@ -129,7 +129,9 @@ class Chat:
 
         Marks that the template adds after that header, such as `<think>`, are allowed.
         """
-        ending = self.decode_given(ids[-_MAX_HEADER_TOKENS:])  # This keeps the special tokens.
+        ending = self.decode_with_special_tokens(
+            ids[-_MAX_HEADER_TOKENS:]
+        )  # This keeps the special tokens.
         header = self._answer_header
         if not header or header not in ending:
             return False
@@ -225,7 +227,7 @@ class Chat:
         visible_tokens = [token for token in tokens if token not in hidden]
         return str(self.tokenizer.decode(visible_tokens, clean_up_tokenization_spaces=False))
 
-    def decode_given(self, tokens: Sequence[int]) -> str:
+    def decode_with_special_tokens(self, tokens: Sequence[int]) -> str:
         """Decode unchecked ids, keeping special tokens. Ids out of range are left out."""
         vocab_size = len(self.tokenizer)
         valid_tokens = [token for token in tokens if 0 <= token < vocab_size]

@@ -71,7 +71,7 @@ class BestHead:
         if self._setup.start_head is None:
             return
         if self._measures_tau:
-            head, _ = self._setup.first_head()
+            head, _ = self._setup.initial_head()
             self.offer(head, step=0)
         else:
             _log.warning("no held-out prompt is decoded, so the result may be worse than the start")

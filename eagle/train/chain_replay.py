@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eagle.evaluation.analysis.metrics import Totals
 from eagle.heads.base import Head
-from eagle.options import PAPER_CHAIN
+from eagle.options import PAPER_CHAIN_LEVELS
 from eagle.train.data.batches import TrainingBatch
 from eagle.train.drafts import Unroller
 from eagle.train.label_scores import score_labels
@@ -112,5 +112,5 @@ def _rounds_reaching_each_level(depths: Sequence[int]) -> list[int]:
 
     The levels are those of the chain on which the EAGLE papers measure acceptance rates.
     """
-    levels = range(1, PAPER_CHAIN + 1)
+    levels = range(1, PAPER_CHAIN_LEVELS + 1)
     return [sum(1 for depth in depths if depth >= level) for level in levels]

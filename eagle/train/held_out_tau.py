@@ -7,7 +7,7 @@ from eagle.builder.method import Method
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.heads.storage import StoredHead
 from eagle.models.frozen import load_frozen
-from eagle.options import PAPER_CHAIN, DraftOptions, SamplingOptions
+from eagle.options import PAPER_CHAIN_LEVELS, DraftOptions, SamplingOptions
 from eagle.train.chain_replay import accepted_lengths, replay_chain
 from eagle.train.data.corpus import Sample
 from eagle.train.setup import Setup
@@ -57,7 +57,7 @@ def _totals_on_decoded_text(setup: Setup, folder: Path, samples: list[Sample]) -
             num_finished = sum(1 for answer in answers if answer.stop_reason)
             bar.update(num_finished - bar.n)
     # Acceptance is reported for as many levels as in the papers, even if this chain is shorter.
-    return [Totals.of(answer, levels=PAPER_CHAIN) for answer in answers]
+    return [Totals.of(answer, levels=PAPER_CHAIN_LEVELS) for answer in answers]
 
 
 def _totals_on_stored_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[Totals]:

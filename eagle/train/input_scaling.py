@@ -42,7 +42,7 @@ def scale_weights(head: Head, statistics: FeatureStatistics) -> None:
 
 
 @torch.no_grad()
-def without_scaling(kind: HeadKind, head: Head) -> Head:
+def with_scales_folded_in(kind: HeadKind, head: Head) -> Head:
     """Return a plain copy of `head` for decoding, with the scales multiplied into its weights."""
     plain_head = kind.empty(head.config)
     tensor_names = [name for name, _ in plain_head.named_parameters()]

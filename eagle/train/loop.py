@@ -32,7 +32,7 @@ from eagle.train.optimizers.base import HeadOptimizer
 from eagle.train.optimizers.deepspeed import DeepSpeedOptimizer
 from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import TrainOptions
-from eagle.train.output_folder import check_extension, check_output_folder
+from eagle.train.output_folder import check_may_replace_head, check_output_folder
 from eagle.train.server_checks import check_server
 from eagle.train.setup import Setup
 from eagle.train.stopping import StopRequest, catching_stop_signals
@@ -96,7 +96,7 @@ class _Run:
         checkpoint = read_checkpoint(setup, optimizer)
         if checkpoint:
             # If the folder already holds a finished head, make sure that this run may replace it.
-            check_extension(setup, checkpoint)
+            check_may_replace_head(setup, checkpoint)
         self._identity = identity_of(setup, optimizer)
         self._progress = checkpoint.progress if checkpoint else Progress()
         self._best_head = BestHead(setup, self._progress, self._identity)
@@ -204,7 +204,7 @@ class _Run:
         checkpoint_is_due = steps_left == 0 or trainer.step % self._setup.options.save_every == 0
         speed.add_step(metrics["tokens"], metrics["seconds"])
         # The speed is reported at each checkpoint, and once after the first few steps.
-        if checkpoint_is_due or speed.has_first_estimate:
+        if checkpoint_is_due or speed.is_first_report_due:
             speed.report(steps_left)
 
         if self._is_main:

@@ -23,14 +23,14 @@ def check_output_folder(folder: Path) -> None:
 
     forbidden_files = list(_FILES_OF_OTHER_MODELS)
     # If the folder has a checkpoint, its head may come from the run that is being resumed.
-    # `check_extension` decides that later.
+    # `check_may_replace_head` decides that later.
     if not (folder / "training" / CHECKPOINT_FILE).exists():
         forbidden_files += _FILES_THAT_TRAINING_WRITES
     if any((folder / name).exists() for name in forbidden_files):
         raise _occupied_error(folder)
 
 
-def check_extension(setup: Setup, checkpoint: Checkpoint) -> None:
+def check_may_replace_head(setup: Setup, checkpoint: Checkpoint) -> None:
     """Refuse to resume a run if it should not replace the finished head in the output folder.
 
     The run may replace that head only if it wrote the head and still has work to do. That work may

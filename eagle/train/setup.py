@@ -18,7 +18,7 @@ from eagle.models.loaded import Models
 from eagle.models.outer import OuterTarget, is_outer
 from eagle.nn.hub import no_tensor
 from eagle.nn.packing import Packing
-from eagle.options import PAPER_CHAIN, TargetOptions
+from eagle.options import PAPER_CHAIN_LEVELS, TargetOptions
 from eagle.train.copied_layers import copy_layers
 from eagle.train.data.batches import Batcher
 from eagle.train.data.corpus import Corpus
@@ -29,7 +29,7 @@ from eagle.train.data.sharded_features import ShardedFeatures
 from eagle.train.data.vocabulary import DraftVocabulary, TokenCounts
 from eagle.train.drafts import Unroller
 from eagle.train.head_choice import choose_head
-from eagle.train.input_scaling import without_scaling
+from eagle.train.input_scaling import with_scales_folded_in
 from eagle.train.options import TrainOptions
 from eagle.utils.progress import stage
 
@@ -122,8 +122,8 @@ class Setup:
     def eval_levels(self) -> int:
         """The length of the chain of drafts on which the head is evaluated."""
         if self.config.levels is None:
-            return PAPER_CHAIN
-        return min(PAPER_CHAIN, self.config.levels)
+            return PAPER_CHAIN_LEVELS
+        return min(PAPER_CHAIN_LEVELS, self.config.levels)
 
     @cached_property
     def packing(self) -> Packing:
@@ -153,7 +153,7 @@ class Setup:
         self.vocabulary = DraftVocabulary(self.token_counts, len(vocabulary), vocabulary)
 
     @torch.no_grad()
-    def first_head(
+    def initial_head(
         self, scale_samples: int = _STATISTICS_SAMPLES
     ) -> tuple[Head, FeatureStatistics]:
         """Return the head that training starts from, on the CPU, and its inputs' statistics.
@@ -179,7 +179,7 @@ class Setup:
     def save(self, folder: Path, head: Head, dtype: str, **provenance: object) -> None:
         """Write `head` as a folder that decoding can load. Its config records `provenance`."""
         # Some weights are trained as a matrix times a fixed scale. The file gets their product.
-        plain_head = without_scaling(self.kind, head)
+        plain_head = with_scales_folded_in(self.kind, head)
         save_head(
             folder,
             self.kind,

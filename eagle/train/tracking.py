@@ -27,7 +27,7 @@ class SpeedReporter:
         self._steps_seen = 0
 
     @property
-    def has_first_estimate(self) -> bool:
+    def is_first_report_due(self) -> bool:
         """Whether exactly enough steps have been seen for the first report of the speed."""
         return self._steps_seen == _STEPS_BEFORE_FIRST_ESTIMATE
 

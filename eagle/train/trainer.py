@@ -56,7 +56,7 @@ class Trainer:
         self.total_steps = self._order.total_steps(settings.epochs, settings.max_steps)
         self._schedule = optimizer.schedule(settings, self.total_steps)
 
-        self.head, feature_statistics = setup.first_head()
+        self.head, feature_statistics = setup.initial_head()
         if settings.input_scaling:
             scale_weights(self.head, feature_statistics)
         self.objective = Objective(

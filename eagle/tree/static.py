@@ -21,7 +21,7 @@ from eagle.core.frontier import Frontier
 from eagle.core.policy import SAMPLED_CHILDREN_FIX, Limits, TreePolicy, TreeShape
 from eagle.core.tree import Tree
 from eagle.errors import UnsoundPair
-from eagle.options import PAPER_CHAIN
+from eagle.options import PAPER_CHAIN_LEVELS
 from eagle.tree.rank_paths import read_rank_paths
 
 _RankPath = tuple[int, ...]
@@ -164,7 +164,7 @@ class StaticTree(TreePolicy):
 class ChainTree(StaticTree):
     """A single path of `levels` drafts, as in standard speculative decoding."""
 
-    def __init__(self, levels: int = PAPER_CHAIN) -> None:
+    def __init__(self, levels: int = PAPER_CHAIN_LEVELS) -> None:
         super().__init__([[0] * depth for depth in range(1, levels + 1)])
 
 

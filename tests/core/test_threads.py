@@ -46,7 +46,7 @@ def test_a_step_leaves_busy_cores_to_others_unless_the_threads_are_given(
 ):
     cores, clock, used = threads.Cores(given), [0.0, 0.0], []
     monkeypatch.setattr(threads.time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(threads, "_others_seconds", lambda: (4, clock[1]))
+    monkeypatch.setattr(threads, "_usable_cores_and_others_busy_seconds", lambda: (4, clock[1]))
     for load in (0, 0.2, 0.8, 4, 0.1):
         clock[:] = clock[0] + 1, clock[1] + load
         with cores.share():

@@ -123,7 +123,7 @@ def test_the_gpu_check_lists_what_passed_failed_and_was_skipped(monkeypatch):
     for name, value in sizes.items():
         monkeypatch.setattr(timing, name, value)
     monkeypatch.setattr(training_speed, "LENGTHS", (9, 5))
-    monkeypatch.setattr(training_speed, "PRODUCT", 32)
+    monkeypatch.setattr(training_speed, "PEAK_MATRIX_SIZE", 32)
     block = Tree.mask
     monkeypatch.setattr(  # EAGLE-1's static tree alone has 26 nodes: there, siblings see each other
         Tree,

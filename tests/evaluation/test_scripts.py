@@ -51,7 +51,7 @@ def shape(draft: DraftOptions):
 def test_a_script_has_upstreams_defaults(name, flags, temperature, tree, capsys):
     script = SCRIPTS[name]
     options = script.complete(
-        parse(EvalOptions, script.respelled(flags.split()), name, script.defaults())
+        parse(EvalOptions, script.with_our_flag_names(flags.split()), name, script.defaults())
     )
     assert (options.sampling.temperature, shape(options.draft)) == (temperature, tree)
     assert options.questions.name == "mt_bench"

@@ -178,16 +178,20 @@ def test_an_unusual_answer_has_clean_content_and_json_starts_there(tmp_path, kin
     chat = chat_with(tmp_path, template, re.findall(r"<\|\w+\|>", text))
     prompt = chat.prompt([{"role": "user", "content": "Hi"}])
     shown = chat.decode(chat.encode(text))
-    assert read_in_any_pieces(chat, chat.decode_given(prompt), shown) == Parts(thought, "4")
-    opening = chat.decode(chat.at_content(prompt)[len(prompt) :])
-    assert read(chat, chat.decode_given(prompt), opening + "{}") == Parts(content="{}")
+    assert read_in_any_pieces(chat, chat.decode_with_special_tokens(prompt), shown) == Parts(
+        thought, "4"
+    )
+    opening = chat.decode(chat.with_thought_skipped(prompt)[len(prompt) :])
+    assert read(chat, chat.decode_with_special_tokens(prompt), opening + "{}") == Parts(
+        content="{}"
+    )
 
 
 def test_a_schema_opens_no_thought_that_the_prompt_has_closed(chat_of):
     given = "{{ '<think></think>' if quick else '<think>' }}"
     chat = chat_of(turns("{{ '<think>' if loop.last }}" + CUTTING, given))
     prompt = chat.prompt([{"role": "user", "content": "Hi"}], {"quick": True})
-    assert chat.at_content(prompt) == prompt
+    assert chat.with_thought_skipped(prompt) == prompt
 
 
 def test_a_template_that_insists_on_tools_has_its_calls_read(chat_of):

@@ -214,21 +214,21 @@ def test_a_turn_that_ends_in_eos_gains_no_earlier_end(chat_of):
 def test_json_starts_where_the_content_starts(name, chat_of):
     chat = chat_of(name)
     prompt = chat.prompt([QUESTION])
-    extended = chat.at_content(prompt)
+    extended = chat.with_thought_skipped(prompt)
     answer = chat.decode(extended[len(prompt) :]) + '{"a": 1}'
-    message = read(chat, chat.decode_given(prompt), answer)
+    message = read(chat, chat.decode_with_special_tokens(prompt), answer)
     assert (message.thought, message.content.strip()) == ("", '{"a": 1}')
-    assert chat.at_content(extended) == extended
+    assert chat.with_thought_skipped(extended) == extended
 
 
 def test_json_follows_the_header_of_the_final_channel(chat_of):
     chat = chat_of("gptoss")
-    prompt = chat.decode_given(chat.at_content(chat.prompt([QUESTION])))
+    prompt = chat.decode_with_special_tokens(chat.with_thought_skipped(chat.prompt([QUESTION])))
     assert prompt.endswith("<|start|>assistant<|channel|>final<|message|>")
 
 
 def answer_to(chat, text, messages=(QUESTION,), **variables):
-    prompt = chat.decode_given(chat.prompt(messages, variables))
+    prompt = chat.decode_with_special_tokens(chat.prompt(messages, variables))
     shown = chat.decode(chat.encode(text))
     return read_in_any_pieces(chat, prompt, shown, tools_by_name(TOOLS))
 

@@ -119,7 +119,7 @@ def test_forms_that_cannot_be_filled_are_refused(capsys, old, new, cause):
 def test_a_copied_layer_has_the_targets_direction_and_a_new_layers_size(data, make_setup, head):
     setup = make_setup("--head", head, "--num-layers", 2, "--copy-layers", 3, 7)
     copied, new = (
-        stored_tensors(each.first_head()[0])["layers.1.mlp.up_proj.weight"]
+        stored_tensors(each.initial_head()[0])["layers.1.mlp.up_proj.weight"]
         for each in (setup, make_setup("--head", head, "--num-layers", 2))
     )
     matrix, norm = (

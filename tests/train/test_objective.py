@@ -10,7 +10,7 @@ from eagle.nn.packing import torch_causal
 from eagle.train import chunks
 from eagle.train.chunked_loss import ChunkedLoss, LossFactors, Targets
 from eagle.train.drafts import Drafts
-from eagle.train.input_scaling import without_scaling
+from eagle.train.input_scaling import with_scales_folded_in
 from eagle.train.losses import cross_entropy
 from eagle.train.metrics import Metrics
 from eagle.train.optimizers.muon import orthogonalize
@@ -136,7 +136,7 @@ def test_bfloat16_follows_float32_and_keeps_float32_weights(data, make_trainer, 
 def test_folding_the_scales_leaves_the_heads_output_unchanged(data, make_trainer, head, width):
     kind, head = HeadKind.named(head), make_trainer("--head", head).head
     inputs = torch.randn(1, 5, 32), torch.randn(1, 5, width)
-    plain = without_scaling(kind, head)
+    plain = with_scales_folded_in(kind, head)
     assert "fc.weight" in plain.state_dict().keys() - head.state_dict().keys()
     assert torch.equal(next(unroll(plain, *inputs, 1)), next(unroll(head, *inputs, 1)))
 

@@ -22,7 +22,7 @@ from eagle.evaluation.analysis.metrics import Amount, Totals
 from eagle.evaluation.analysis.run_log import count_scorers, read_run
 from eagle.evaluation.analysis.run_pairs import find_baseline, pair_runs
 from eagle.evaluation.analysis.summary import File, Summary
-from eagle.evaluation.questions.reader import look_up
+from eagle.evaluation.questions.reader import look_up_questions
 from eagle.evaluation.questions.sets import PUBLIC_SETS
 
 
@@ -61,7 +61,7 @@ def score(
     """
     scorer = scorer_name(scorer)
     # These are the question set's questions by id. There are none if no set is named.
-    known_questions = look_up(bench_name, question_file)
+    known_questions = look_up_questions(bench_name, question_file)
     run = read_run(Path(file), known_questions, scorer)
     if base is None:
         baseline = find_baseline(run, known_questions)

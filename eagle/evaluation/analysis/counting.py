@@ -55,7 +55,7 @@ def round_texts(turn: Turn) -> list[list[str]]:
     return [turn.token_texts[start:end] for start, end in pairwise(boundaries)]
 
 
-def predicted_steps(
+def predicted_cost_fields(
     costs: RoundCosts, sizes: Iterable[tuple[int, int]], prompt_tokens: int, round_tokens: int
 ) -> dict[str, Amount]:
     """Predict the cost of a replayed turn, and return it as fields of `Totals`.
@@ -95,7 +95,9 @@ def _count_logged_turn(turn: Turn, wall_time: float | None, answer: AnswerLine) 
     prefilled_tokens = (turn.prompt_tokens or 0) - (turn.reused_tokens or 0)
     tree_depths = turn.rounds.levels or repeat(answer.levels)
     sizes = zip(turn.rounds.nodes, tree_depths, strict=False)
-    cost_fields = predicted_steps(answer.replay.costs, sizes, prefilled_tokens, totals.round_tokens)
+    cost_fields = predicted_cost_fields(
+        answer.replay.costs, sizes, prefilled_tokens, totals.round_tokens
+    )
     return replace(totals, **cost_fields)
 
 

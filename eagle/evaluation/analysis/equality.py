@@ -16,7 +16,7 @@ from typing import Any
 
 from eagle.conversations.script import Message, Script
 from eagle.errors import some_of
-from eagle.evaluation.answers.pairing import are_paired_by_order, under_first_ids
+from eagle.evaluation.answers.pairing import are_paired_by_order, keyed_by_first_files_ids
 from eagle.evaluation.answers.reader import AnswerReader, differing_options
 from eagle.evaluation.answers.schema import FAILED_TEXT, Choice
 from eagle.evaluation.questions.reader import Question
@@ -127,7 +127,7 @@ class Comparison:
         second_answers = _read_answers(self.readers[1], known_questions)
         # Files of equal length are matched by line order if one has no question ids. The second
         # file's answers then take the first file's question ids.
-        second_answers = under_first_ids(first_answers, second_answers, self.readers)
+        second_answers = keyed_by_first_files_ids(first_answers, second_answers, self.readers)
 
         self.options = [reader.first.options for reader in self.readers]
         self.problems = [reader.truncation for reader in self.readers if reader.truncation]

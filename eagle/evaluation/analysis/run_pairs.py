@@ -5,7 +5,7 @@ from pathlib import Path
 
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.run_log import QuestionLog, RunLog, read_run
-from eagle.evaluation.answers.pairing import are_paired_by_order, under_first_ids
+from eagle.evaluation.answers.pairing import are_paired_by_order, keyed_by_first_files_ids
 from eagle.evaluation.questions.reader import Question
 
 
@@ -101,7 +101,9 @@ def aligned_questions(run: RunLog, other: RunLog) -> dict[str, QuestionLog]:
     The ids differ only if a file has no question ids. Two files of equal length are then matched by
     line order.
     """
-    return under_first_ids(run.questions, other.questions, readers=(run.reader, other.reader))
+    return keyed_by_first_files_ids(
+        run.questions, other.questions, readers=(run.reader, other.reader)
+    )
 
 
 def unmatched_questions(run: RunLog, other: RunLog) -> set[str]:

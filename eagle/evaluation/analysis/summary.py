@@ -28,7 +28,7 @@ from eagle.evaluation.analysis.run_log import RunLog, count_scorers, read_run
 from eagle.evaluation.analysis.run_pairs import find_baseline, pair_runs, unmatched_questions
 from eagle.evaluation.analysis.served import latency, plain_request_notes, plain_requests
 from eagle.evaluation.answers.schema import AnswerLine
-from eagle.evaluation.questions.reader import Question, look_up
+from eagle.evaluation.questions.reader import Question, look_up_questions
 from eagle.utils.progress import stage
 
 GROUPINGS = (*BREAKDOWNS, "choice")  # These are the values of `--by`, apart from `all`.
@@ -73,7 +73,7 @@ def stats(
         EagleError: If a file is not an answer file, or if the baseline answers other questions.
     """
     # These are the question set's questions by id. There are none if no set is named.
-    known_questions = look_up(bench_name, question_file)
+    known_questions = look_up_questions(bench_name, question_file)
     groupings = [by] if isinstance(by, str) else by
     return stats_of([file], [base], known_questions, groupings, scorer)[0]
 

@@ -8,7 +8,7 @@ from eagle.evaluation.answers.reader import AnswerReader
 T = TypeVar("T")
 
 
-def under_first_ids(
+def keyed_by_first_files_ids(
     first: Mapping[str, T], second: Mapping[str, T], readers: tuple[AnswerReader, AnswerReader]
 ) -> dict[str, T]:
     """Return the second file's records, keyed by the ids that their questions have in the first.

@@ -17,7 +17,7 @@ from eagle.errors import EagleError, UnsoundPair, require
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.peers.hf_generate import AssistedRun
 from eagle.evaluation.questions.reader import Question
-from eagle.evaluation.replay.options import REPLAYED_ROWS
+from eagle.evaluation.replay.options import REPLAY_BATCH_SIZE
 from eagle.evaluation.replay.rounds import check_rule
 from eagle.evaluation.replay.runner import ReplayedRun, replay
 from eagle.evaluation.replay.source import Source
@@ -71,7 +71,9 @@ class Sweep:
 
         # A sweep that resumes must use the sampling with which its existing files were begun.
         existing_files = sorted(self._folder.glob("*.jsonl"))
-        options = replace(options, sampling=models.as_begun(options.sampling, *existing_files))
+        options = replace(
+            options, sampling=models.sampling_to_resume(options.sampling, *existing_files)
+        )
         self._options = options
         self._models = models
         self._common_values = Setting(options.draft, options.sampling).values()
@@ -107,7 +109,7 @@ class Sweep:
             if isinstance(run, ReplayedRun):
                 replays_by_baseline.setdefault(self.baseline_of[run.path], []).append(run)
         for baseline, replayed_runs in replays_by_baseline.items():
-            replay(replayed_runs, Source(baseline, only=asked_ids), batch_size=REPLAYED_ROWS)
+            replay(replayed_runs, Source(baseline, only=asked_ids), batch_size=REPLAY_BATCH_SIZE)
 
         return write_report(
             files=list(self.baseline_of),

@@ -137,7 +137,7 @@ def read_questions(options: QuestionOptions) -> list[Question]:
     return [question for _, question in chosen]
 
 
-def look_up(
+def look_up_questions(
     bench_name: str | None, question_file: str | PathLike[str] | None
 ) -> Mapping[str, Question]:
     """Return the questions of a question set by id.

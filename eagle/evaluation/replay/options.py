@@ -18,7 +18,7 @@ from eagle.options import (
 )
 from eagle.registry import PartName
 
-REPLAYED_ROWS = 16  # By default, this many turns are replayed as one batch.
+REPLAY_BATCH_SIZE = 16  # By default, this many turns are replayed as one batch.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ReplayOptions:
     """Record the run under this name. The default joins the names of the target and the method."""
     predict: FlagCreatePairsOff[bool] = False
     """Also time a few live rounds, so that `eagle stats` can predict the speedup."""
-    batch_size: int = REPLAYED_ROWS
+    batch_size: int = REPLAY_BATCH_SIZE
     """Replay this many turns together. The rounds are the same for any value."""
     trace_trees: bool = False
     """Also log each round's tree, so that `eagle report` can draw it."""
@@ -98,7 +98,7 @@ class TuneOptions:
     """Give the tree at most this many levels."""
     width: int = 10
     """Give each node at most this many children."""
-    batch_size: int = REPLAYED_ROWS
+    batch_size: int = REPLAY_BATCH_SIZE
     """Replay this many turns together."""
     json: FlagCreatePairsOff[bool] = False
     """Print the report as one JSON object."""
@@ -131,7 +131,7 @@ class OracleOptions:
     """Give each tree at most this many levels. By default only --nodes limits them."""
     width: int | None = None
     """Give each node at most this many children. By default only --nodes limits them."""
-    batch_size: int = REPLAYED_ROWS
+    batch_size: int = REPLAY_BATCH_SIZE
     """Replay this many turns together."""
     json: FlagCreatePairsOff[bool] = False
     """Print the report as one JSON object."""

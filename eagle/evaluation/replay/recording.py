@@ -81,7 +81,9 @@ def check_target(source: Source, models: Models) -> None:
     )
 
 
-def rebuild(source: Source, models: Models, question: Question, answer: AnswerLine) -> RecordedLine:
+def rebuild_requests(
+    source: Source, models: Models, question: Question, answer: AnswerLine
+) -> RecordedLine:
     """Rebuild the request of every turn of a line. Refuse a turn that cannot be reproduced."""
     script = question.script.with_system(source.options.get("system_prompt"))
     chat = models.target.chat
@@ -146,7 +148,7 @@ def _rebuild_prompt(
     # Under a JSON schema, the run may have added text to the prompt that makes the model skip its
     # reasoning.
     if source.sampling.json_schema and has_wrong_length(prompt):
-        prompt = chat.at_content(prompt)
+        prompt = chat.with_thought_skipped(prompt)
     # An older run may have tokenized text such as <|im_end|> in a message as a control token.
     if not turn.prompt_ids and has_wrong_length(prompt):
         prompt = chat.without_escapes.prompt(history, script.variables)

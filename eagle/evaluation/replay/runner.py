@@ -21,7 +21,7 @@ from eagle.evaluation.replay.recording import (
     RecordedLine,
     check_target,
     in_batches,
-    rebuild,
+    rebuild_requests,
     recordings_of,
 )
 from eagle.evaluation.replay.rounds import check_method, check_rule, features_for, replay_turns
@@ -100,10 +100,10 @@ def replay(runs: Sequence[ReplayedRun], source: Source, batch_size: int) -> None
         models = runs[0].method.models
         methods = [run.method for run in runs]
         about_launch = environment(models) | {"launch_id": uuid.uuid4().hex}
-        # Each line of the source file answers one question. `rebuild` turns the line's turns into
-        # recordings, each of which pairs a tokenized prompt with its stored answer.
+        # Each line of the source file answers one question. `rebuild_requests` turns the line's
+        # turns into recordings, each of which pairs a tokenized prompt with its stored answer.
         pending_lines = (
-            rebuild(source, models, question, answer)
+            rebuild_requests(source, models, question, answer)
             for question, answer in source
             if any(output.needs(question) for output in outputs)
         )

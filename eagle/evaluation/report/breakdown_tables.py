@@ -9,7 +9,7 @@ from eagle.evaluation.report.table import (
     JUDGED_COLUMNS,
     Column,
     Table,
-    bounded_column,
+    column_with_interval,
     count_column,
     table_of,
 )
@@ -62,7 +62,7 @@ def _span_table(summary: Summary, axis: str, title: str) -> Table | None:
     columns = {
         "questions": count_column("questions"),
         "rounds": count_column("rounds"),
-        "tau": bounded_column("tau"),
+        "tau": column_with_interval("tau"),
     }
     notes = []
     if summary["rounds_near_limit"]:
@@ -102,7 +102,11 @@ def _choices_table(summary: Summary) -> Table | None:
     if len(choices) < 2:
         return None
     named_choices = [(f"choice {choice['choice']}", choice) for choice in choices]
-    columns = {"tau": bounded_column("tau"), **JUDGED_COLUMNS, "speedup": bounded_column("speedup")}
+    columns = {
+        "tau": column_with_interval("tau"),
+        **JUDGED_COLUMNS,
+        "speedup": column_with_interval("speedup"),
+    }
     return table_of("Each choice", named_choices, columns)
 
 
@@ -111,7 +115,7 @@ def _over_time_table(summary: Summary) -> Table:
         (f"{stretch['start'] + 1}-{stretch['end']}", stretch)
         for stretch in summary.get("over_time", [])
     ]
-    columns = {"tau": bounded_column("tau"), "speedup": bounded_column("speedup")}
+    columns = {"tau": column_with_interval("tau"), "speedup": column_with_interval("speedup")}
     return table_of("Over time, by the answers' order", stretches, columns)
 
 

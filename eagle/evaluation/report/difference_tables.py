@@ -4,7 +4,13 @@ from collections.abc import Sequence
 
 from eagle.evaluation.analysis.difference import Difference
 from eagle.evaluation.report.formatting import UNKNOWN, in_words
-from eagle.evaluation.report.table import Column, Table, bounded_column, count_column, table_of
+from eagle.evaluation.report.table import (
+    Column,
+    Table,
+    column_with_interval,
+    count_column,
+    table_of,
+)
 
 # The table shows the first of these ratios that any run has. `speed_ratio` is the last resort,
 # because raw speeds also differ if the runs were made on different machines.
@@ -48,10 +54,10 @@ def _columns(differences: Sequence[Difference]) -> dict[str, Column]:
     for key in _SPEED_RATIOS:
         if any(difference[key] for difference in differences):
             heading = in_words(key)
-            columns[heading] = bounded_column(key)
+            columns[heading] = column_with_interval(key)
             columns[f"{heading.removesuffix(' ratio')} is"] = _verdict_column(key, if_equal=1)
             break
-    columns["tau difference"] = bounded_column("tau_difference")
+    columns["tau difference"] = column_with_interval("tau_difference")
     columns["tau is"] = _verdict_column("tau_difference", if_equal=0)
     return columns
 

@@ -23,7 +23,9 @@ def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.0%}"
 
 
-def bounded(value: float | None, interval: Sequence[float] | None, digits: int = 2) -> str:
+def format_with_interval(
+    value: float | None, interval: Sequence[float] | None, digits: int = 2
+) -> str:
     """Format a figure with its confidence interval, as in `2.51 [2.40, 2.63]`."""
     if value is None or not interval:
         return number(value, digits)

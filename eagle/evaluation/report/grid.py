@@ -37,7 +37,7 @@ def value_of(run: Summary, option: str) -> Any:
     return str(value)
 
 
-def labelled(summaries: Sequence[Summary]) -> list[Summary]:
+def with_distinguishing_labels(summaries: Sequence[Summary]) -> list[Summary]:
     """Return copies of the summaries, with added keys that let `run_names` tell the runs apart.
 
     A run of a grid gets a `label` that lists its swept options. Every run gets `unlike_conditions`,

@@ -27,11 +27,11 @@ from eagle.evaluation.report.canvas import (
 from eagle.evaluation.report.formatting import in_words
 from eagle.evaluation.report.grid import (
     grid_runs,
-    labelled,
     pareto_front,
     runs_with_metric,
     swept_options,
     value_of,
+    with_distinguishing_labels,
 )
 from eagle.evaluation.report.names import require_summaries, run_names
 
@@ -137,7 +137,7 @@ def pareto(*summaries: Summary) -> Figure:
     A run above the dotted line is faster than plain decoding. Each argument is a result of `stats`,
     and must either have a baseline or come from a replay with predicted costs.
     """
-    runs_with_tau = [run for run in labelled(summaries) if run["tau"]]
+    runs_with_tau = [run for run in with_distinguishing_labels(summaries) if run["tau"]]
     runs, cost_key = runs_with_metric(runs_with_tau, "break_even_tau")
     x_label = "cost of a round, in plain steps"
     if cost_key == "predicted_break_even_tau":

@@ -25,12 +25,13 @@ def file_names(files: Sequence[str]) -> list[str]:
 def run_names(summaries: Sequence[Summary]) -> list[str]:
     """Return each run's name for tables and legends.
 
-    The name is the run's label or its file. `marked` appends any caveats to it, such as "(lossy)".
+    The name is the run's label or its file. `with_caveats` appends any caveats to it, such as
+    "(lossy)".
     """
     require_summaries(summaries)
     default_names = file_names([summary["file"] for summary in summaries])
     return [
-        marked(summary.get("label") or default_name, summary)
+        with_caveats(summary.get("label") or default_name, summary)
         for default_name, summary in zip(default_names, summaries, strict=True)
     ]
 
@@ -45,7 +46,7 @@ def require_summaries(summaries: Sequence[object]) -> None:
         )
 
 
-def marked(name: str, run: Summary) -> str:
+def with_caveats(name: str, run: Summary) -> str:
     """Add a run's caveats to its name, as in `typical (lossy, temperature=0.7)`."""
     words_of_name = name.split("-")
     caveats = [caveat for caveat in _CAVEATS if run.get(caveat) and caveat not in words_of_name]

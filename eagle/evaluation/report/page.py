@@ -22,7 +22,12 @@ from eagle.evaluation.report import grid_plots, plots, token_plots
 from eagle.evaluation.report.breakdown_tables import breakdown_tables
 from eagle.evaluation.report.canvas import COLORS
 from eagle.evaluation.report.difference_tables import differences_table
-from eagle.evaluation.report.grid import grid_runs, labelled, runs_with_metric, swept_options
+from eagle.evaluation.report.grid import (
+    grid_runs,
+    runs_with_metric,
+    swept_options,
+    with_distinguishing_labels,
+)
 from eagle.evaluation.report.html import template
 from eagle.evaluation.report.names import run_names
 from eagle.evaluation.report.ranking import FIRST_TURN_SPEED, Ranking, leaderboard, rankings
@@ -59,7 +64,7 @@ def write_report(
     breakdowns = ["all"]  # The report shows every breakdown that `eagle stats --by` offers.
     summaries = stats_of(files, bases, known, breakdowns, scorer, only)
     # Add to each summary the options that set its run apart. The runs' names are made from those.
-    summaries = labelled(summaries)
+    summaries = with_distinguishing_labels(summaries)
     names = {run["file"]: name for run, name in zip(summaries, run_names(summaries), strict=True)}
 
     with stage("drawing the report"):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.analysis.judging import describe_accuracy
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.formatting import bounded, in_words
-from eagle.evaluation.report.grid import labelled
-from eagle.evaluation.report.names import marked, run_names
+from eagle.evaluation.report.formatting import format_with_interval, in_words
+from eagle.evaluation.report.grid import with_distinguishing_labels
+from eagle.evaluation.report.names import run_names, with_caveats
 from eagle.utils.terminal import printable
 
 _OPTIONAL_METRICS = ("accuracy", "speedup", "predicted_speedup")
@@ -94,7 +94,7 @@ def _latex_row(first_cell: str, other_cells: Sequence[str]) -> str:
 
 def _accuracy_notes(summaries: Sequence[Summary]) -> list[str]:
     """Return a footnote for each run that has an accuracy, which says what the accuracy covers."""
-    named_runs = zip(run_names(labelled(summaries)), summaries, strict=True)
+    named_runs = zip(run_names(with_distinguishing_labels(summaries)), summaries, strict=True)
     return [f"{name}: {describe_accuracy(run)}." for name, run in named_runs if "accuracy" in run]
 
 
@@ -113,7 +113,9 @@ def _paper_table(summaries: Sequence[Summary], with_intervals: bool) -> _PaperTa
         for task in tasks:
             figures = by_task.get(task, {})
             intervals = figures.get("intervals", {}) if with_intervals else {}
-            cells[name] += [bounded(figures.get(key), intervals.get(key)) for key in metrics]
+            cells[name] += [
+                format_with_interval(figures.get(key), intervals.get(key)) for key in metrics
+            ]
     return _PaperTable(tasks, [in_words(metric) for metric in metrics], cells)
 
 
@@ -123,7 +125,7 @@ def _figures_by_method_and_task(summaries: Sequence[Summary]) -> dict[str, dict[
     If the runs answer several question sets, there is a column for each set. Otherwise there is a
     column for each task.
     """
-    summaries = labelled(summaries)
+    summaries = with_distinguishing_labels(summaries)
     has_several_sets = len({run["bench_name"] for run in summaries}) > 1
     methods: dict[str, dict[str, Figures]] = {}
     for name, run in zip(_method_names(summaries), summaries, strict=True):
@@ -137,11 +139,12 @@ def _method_names(summaries: Sequence[Summary]) -> list[str]:
 
     A method's runs on different question sets usually have the same file name in different folders.
     Naming a row without the folder lets those runs share it. But if that would put two runs in the
-    same cell, the full names are used. Either way, `marked` appends any caveats, such as "(lossy)".
+    same cell, the full names are used. Either way, `with_caveats` appends any caveats, such as
+    "(lossy)".
     """
     run_names_in_full = run_names(summaries)
     short_names = [
-        marked(run.get("label") or run["given_name"] or Path(run["file"]).stem, run)
+        with_caveats(run.get("label") or run["given_name"] or Path(run["file"]).stem, run)
         for run in summaries
     ]
     cells = {(name, run["bench_name"]) for name, run in zip(short_names, summaries, strict=True)}

@@ -18,7 +18,7 @@ from eagle.evaluation.report.table import (
     SPEED_COLUMNS,
     Column,
     Table,
-    bounded_column,
+    column_with_interval,
     count_column,
     table_of,
 )
@@ -77,10 +77,10 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
     metric_heading = METRIC_NAMES[metric]
     has_trees = any(run["alpha_kind"] == "tree" for run in runs)
     alpha_heading = "n-alpha (tree: *)" if has_trees else "n-alpha"
-    # A `bounded_column` shows each value with its confidence interval.
+    # A `column_with_interval` shows each value with its confidence interval.
     columns: dict[str, Column] = {
-        metric_heading: SPEED_COLUMNS.get(metric_heading, bounded_column(metric)),
-        "tau": bounded_column("tau"),
+        metric_heading: SPEED_COLUMNS.get(metric_heading, column_with_interval(metric)),
+        "tau": column_with_interval("tau"),
         **JUDGED_COLUMNS,
         "scorer": scorer_names,
         alpha_heading: _first_levels_of_n_alpha,
@@ -94,7 +94,7 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
         if _only_some_reuse_prompts(runs):
             columns["prompt cached"] = SPEED_COLUMNS["prompt cached"]
         if any(run["lossy"] for run in runs):
-            columns["drift"] = bounded_column("drift")
+            columns["drift"] = column_with_interval("drift")
         columns["same output"] = count_column("identical_questions")
         columns["limited by"] = _cause_of_limit
     return table_of(ranking.title, [(names[run["file"]], run) for run in runs], columns)

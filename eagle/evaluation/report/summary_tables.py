@@ -9,7 +9,7 @@ from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.endings import ending_remedies, round_endings
 from eagle.evaluation.report.formatting import (
     UNKNOWN,
-    bounded,
+    format_with_interval,
     num_shown_levels,
     number,
     percent,
@@ -21,7 +21,7 @@ from eagle.evaluation.report.table import (
     SPEED_COLUMNS,
     Column,
     Table,
-    bounded_column,
+    column_with_interval,
     count_column,
     number_column,
     table_of,
@@ -83,7 +83,8 @@ def _rates_with_intervals(summary: Summary, key: str) -> list[str]:
     values = summary[key] or []
     intervals = summary["intervals"][key] or []
     return [
-        bounded(value, interval, digits=3) for value, interval in zip_longest(values, intervals)
+        format_with_interval(value, interval, digits=3)
+        for value, interval in zip_longest(values, intervals)
     ]
 
 
@@ -91,7 +92,7 @@ def _acceptance_table(summary: Summary) -> Table:
     columns: dict[str, Column] = {
         "questions": count_column("questions"),
         "rounds": count_column("rounds"),
-        "tau": bounded_column("tau"),
+        "tau": column_with_interval("tau"),
         _ALPHA_HEADINGS[summary["alpha_kind"]]: lambda figures: rates(figures["n_alpha"]),
         "draft acceptance": number_column("draft_acceptance_rate"),
         # vLLM's V0 engine also counts the drafts that the target agrees with after a rejection.
@@ -148,9 +149,9 @@ def _drift_table(summary: Summary) -> Table | None:
     if not (summary["lossy"] or differs_from_baseline) or summary["mean_log_probability"] is None:
         return None
     columns = {
-        "this run": bounded_column("mean_log_probability"),
-        "baseline": bounded_column("base_mean_log_probability"),
-        "drift": bounded_column("drift"),
+        "this run": column_with_interval("mean_log_probability"),
+        "baseline": column_with_interval("base_mean_log_probability"),
+        "drift": column_with_interval("drift"),
     }
     title = "The output's mean log-probability under the target"
     return table_of(title, _distinct_groups(summary), columns)
@@ -202,7 +203,7 @@ def _endings_table(summary: Summary) -> Table | None:
 def _published_table(summary: Summary) -> Table | None:
     """For a run with a paper's `--preset`, return a table of published and measured results.
 
-    `bounded` writes each measured value with its confidence interval.
+    `format_with_interval` writes each measured value with its confidence interval.
     """
     paper = summary["published"]
     if not paper:
@@ -212,13 +213,15 @@ def _published_table(summary: Summary) -> Table | None:
     rows = []
     for name in ("tau", "speedup"):
         if paper[name] is not None:
-            measured = bounded(summary.get(name), intervals.get(name))
+            measured = format_with_interval(summary.get(name), intervals.get(name))
             rows.append([name, number(paper[name]), measured])
 
     measured_levels = list(zip_longest(summary["n_alpha"] or [], intervals["n_alpha"] or []))
     for level, published_rate in enumerate(paper["n_alpha"]):
         rate, interval = measured_levels[level] if level < len(measured_levels) else (None, None)
-        rows.append([f"{level}-alpha", number(published_rate), bounded(rate, interval)])
+        rows.append(
+            [f"{level}-alpha", number(published_rate), format_with_interval(rate, interval)]
+        )
 
     title = f"Beside {paper['source']}"
     if paper["overridden"]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from eagle.evaluation.analysis.figures import Figures
-from eagle.evaluation.report.formatting import UNKNOWN, bounded, number, percent
+from eagle.evaluation.report.formatting import UNKNOWN, format_with_interval, number, percent
 
 # A column is a function that takes a row's statistics, and returns the text of its cell.
 Column = Callable[[Figures], str]
@@ -56,9 +56,11 @@ def number_column(key: str, digits: int = 2) -> Column:
     return lambda figures: number(figures.get(key), digits)
 
 
-def bounded_column(key: str) -> Column:
+def column_with_interval(key: str) -> Column:
     """Return a column that shows a figure with its confidence interval."""
-    return lambda figures: bounded(figures.get(key), figures["intervals"].get(key), digits=3)
+    return lambda figures: format_with_interval(
+        figures.get(key), figures["intervals"].get(key), digits=3
+    )
 
 
 def _time_share_column(phase: str) -> Column:
@@ -74,11 +76,11 @@ def _judged_questions(figures: Figures) -> str:
 SPEED_COLUMNS: dict[str, Column] = {
     "tokens/s": number_column("tokens_per_second", digits=1),
     "baseline's": number_column("base_tokens_per_second", digits=1),
-    "speedup": bounded_column("speedup"),
-    "decoding speedup": bounded_column("decoding_speedup"),
+    "speedup": column_with_interval("speedup"),
+    "decoding speedup": column_with_interval("decoding_speedup"),
     "Spec-Bench speedup": number_column("spec_bench_speedup", digits=3),
     "break-even tau": number_column("break_even_tau"),
-    "predicted speedup": bounded_column("predicted_speedup"),
+    "predicted speedup": column_with_interval("predicted_speedup"),
     "predicted break-even tau": number_column("predicted_break_even_tau"),
     "encoder": _time_share_column("encoder"),
     "prefill": _time_share_column("prefill"),
@@ -87,15 +89,15 @@ SPEED_COLUMNS: dict[str, Column] = {
 }
 # Wherever an accuracy is shown, the numbers of questions and answers that it covers are shown too.
 JUDGED_COLUMNS: dict[str, Column] = {
-    "accuracy": bounded_column("accuracy"),
+    "accuracy": column_with_interval("accuracy"),
     "questions judged": _judged_questions,
     "answers judged": count_column("scored_turns"),
     "of them cut": count_column("cut_turns"),
 }
 ACCURACY_COLUMNS: dict[str, Column] = {
-    "tau": bounded_column("tau"),
+    "tau": column_with_interval("tau"),
     **JUDGED_COLUMNS,
-    "baseline's": bounded_column("base_accuracy"),
+    "baseline's": column_with_interval("base_accuracy"),
     "baseline's cut": count_column("base_cut_turns"),
-    "difference": bounded_column("accuracy_difference"),
+    "difference": column_with_interval("accuracy_difference"),
 }

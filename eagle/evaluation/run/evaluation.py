@@ -77,8 +77,9 @@ def _with_stored_sampling(run: Run, options: EvalOptions) -> Run:
     generation config. A run that adds to such a file must leave them out too.
     """
     models = run.method.models
-    # `as_begun` turns those processors off for such a file. Otherwise it returns its argument.
-    sampling = models.as_begun(options.sampling, run.path)
+    # `sampling_to_resume` turns those processors off for such a file. Otherwise it returns its
+    # argument.
+    sampling = models.sampling_to_resume(options.sampling, run.path)
     if sampling is options.sampling:
         return run
     return replace(run, method=Method(models, options.draft, sampling))

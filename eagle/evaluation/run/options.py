@@ -139,7 +139,7 @@ class Preset:
     options: EvalOptions
     published: Published | None
 
-    def published_for(self, options: EvalOptions) -> dict[str, Any] | None:
+    def published_results_for(self, options: EvalOptions) -> dict[str, Any] | None:
         """Return the paper's results, with the flags in which `options` differ from the preset."""
         if self.published is None:
             return None

@@ -106,7 +106,7 @@ class TieJudge:
         # Under a JSON schema, the run may have added text to the prompt that makes the model skip
         # its reasoning.
         if self._sampling.json_schema and first.prompt_tokens != len(prompt):
-            prompt = self._target.chat.at_content(prompt)
+            prompt = self._target.chat.with_thought_skipped(prompt)
         if any(output.prompt_tokens not in (None, len(prompt)) for output in (first, second)):
             return {"reason": "the prompt differs between the runs, or from the one rebuilt here"}
         return self._judge_outputs(divergence, prompt, first, second)

@@ -17,7 +17,12 @@ from eagle.evaluation.analysis.counting import count_turns
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.replay.options import OracleOptions
-from eagle.evaluation.replay.recording import check_target, in_batches, rebuild, recordings_of
+from eagle.evaluation.replay.recording import (
+    check_target,
+    in_batches,
+    rebuild_requests,
+    recordings_of,
+)
 from eagle.evaluation.replay.rounds import features_for
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.tuning.ranks import AnswerRanks, true_ranks
@@ -80,7 +85,7 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     best_chains = []
     as_logged = []
     source_has_drafter = False
-    lines = (rebuild(source, models, question, answer) for question, answer in source)
+    lines = (rebuild_requests(source, models, question, answer) for question, answer in source)
     answered_lines = (line for line in lines if line.recordings)
     with progress_bar("ranking", len(source.questions), "answer") as bar:
         for batch in in_batches(answered_lines, options.batch_size):

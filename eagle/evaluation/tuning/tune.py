@@ -14,7 +14,7 @@ from eagle.builder.method import Method
 from eagle.core.records import Generation, Request
 from eagle.errors import require
 from eagle.evaluation.analysis.bootstrap import with_intervals
-from eagle.evaluation.analysis.counting import predicted_steps
+from eagle.evaluation.analysis.counting import predicted_cost_fields
 from eagle.evaluation.analysis.metrics import Amount, Totals, pool
 from eagle.evaluation.answers.schema import RoundCosts
 from eagle.evaluation.replay.costs import measure_costs, verifying_steps
@@ -24,7 +24,7 @@ from eagle.evaluation.replay.recording import (
     RecordedLine,
     check_target,
     in_batches,
-    rebuild,
+    rebuild_requests,
     recordings_of,
 )
 from eagle.evaluation.replay.rounds import features_for, replay_turns
@@ -179,9 +179,9 @@ class _Tuner:
         Each batch comes with the target's hidden states for its texts. The drafter alone decides
         which of those are needed, so the one-node method stands in for every tree.
         """
-        # `rebuild` tokenizes the prompts of one line of the answer file again.
+        # `rebuild_requests` tokenizes the prompts of one line of the answer file again.
         lines = (
-            rebuild(self._source, self._models, question, answer)
+            rebuild_requests(self._source, self._models, question, answer)
             for index, (question, answer) in enumerate(self._source)
             if index in question_indices
         )
@@ -212,7 +212,7 @@ def _predicted_totals(generation: Generation, levels: int, costs: RoundCosts) ->
     """Return the totals of a replayed turn, with the cost that `costs` predicts for it."""
     totals = Totals.of(generation, levels)
     sizes = [(round_.nodes, levels) for round_ in generation.rounds]
-    steps = predicted_steps(costs, sizes, totals.prefilled_tokens, totals.round_tokens)
+    steps = predicted_cost_fields(costs, sizes, totals.prefilled_tokens, totals.round_tokens)
     return replace(totals, **steps)
 
 

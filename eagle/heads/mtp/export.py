@@ -74,7 +74,7 @@ def write_into_target(
 
     added: Tensors = {}
     if old_head is None:
-        names_of_copies = family.copy_names(num_target_layers)  # Some families have none.
+        names_of_copies = family.names_of_copies(num_target_layers)  # Some families have none.
         for name, read_target_tensor in zip(names_of_copies, copies, strict=False):
             tensors[name] = read_target_tensor()
         # The routers of experts keep their dtype, since rounding would change which experts run.

@@ -24,7 +24,7 @@ class Family(NamedTuple):
     copies: tuple[str, ...] = ()
     """The names under which a checkpoint repeats the target's embeddings and output layer."""
 
-    def copy_names(self, num_target_layers: int) -> list[str]:
+    def names_of_copies(self, num_target_layers: int) -> list[str]:
         """Return the names of the head's copies of the target's embeddings and output layer."""
         return [name.format(depth=num_target_layers) for name in self.copies]
 
@@ -40,7 +40,7 @@ class Family(NamedTuple):
         The result is None for a tensor of the target, or of an MTP layer after the first.
         """
         # Our module uses the target's embeddings and output layer, and not the head's copies.
-        if stored_name in self.copy_names(num_target_layers):
+        if stored_name in self.names_of_copies(num_target_layers):
             return None
         for prefix, template in self.prefixes.items():
             stored_prefix = template.format(depth=num_target_layers)

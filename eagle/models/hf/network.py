@@ -34,7 +34,7 @@ class HfNetwork(Network):
 
     may_have_experts = True
     # The model may scale or cap its logits, so its own `forward` must compute them.
-    scores_in_its_pass = True
+    run_returns_logits = True
     returns_keys_and_values = True
 
     def __init__(self, model: Any, max_positions: int) -> None:

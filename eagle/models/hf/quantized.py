@@ -23,7 +23,7 @@ from eagle.backends.devices import hardware_of
 from eagle.errors import EagleError, first_line, require, some_of
 from eagle.models.files import TargetFiles
 from eagle.models.hf.private import private, private_list
-from eagle.nn.scales import trim_partial_blocks
+from eagle.nn.scales import expand_partial_blocks
 
 _DEQUANTIZED_FP8 = "eagle_tree_dequantized_fp8"  # The name of our quantizer in transformers.
 # The kernels of each method need a GPU of at least this compute capability.
@@ -144,7 +144,7 @@ class _DequantizeByBlocks(finegrained_fp8.Fp8Dequantize):  # type: ignore[misc]
         if quantized.dtype == torch.float8_e4m3fn:
             block = self.hf_quantizer.quantization_config.weight_block_size
             if block:
-                scales = trim_partial_blocks(scales, quantized.shape, block)
+                scales = expand_partial_blocks(scales, quantized.shape, block)
         return super()._dequantize_one(quantized, scales, **options)
 
 

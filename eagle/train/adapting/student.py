@@ -20,9 +20,9 @@ from eagle.models.loaded import Models
 from eagle.nn.packing import Packing
 from eagle.train.adapting.traffic import Example
 from eagle.train.data.batches import Batcher
-from eagle.train.data.vocabulary import DraftVocabulary, TokenCounts, highest_ids
+from eagle.train.data.vocabulary import DraftVocabulary, TokenCounts, ids_with_highest_scores
 from eagle.train.drafts import Unroller
-from eagle.train.input_scaling import scale_weights, without_scaling
+from eagle.train.input_scaling import scale_weights, with_scales_folded_in
 from eagle.train.objective import Objective
 from eagle.train.optimizers.pytorch import TorchOptimizer
 from eagle.train.options import Hyperparameters
@@ -111,7 +111,7 @@ class Student:
         """Return the head as it would be saved, with its weights rounded to 16 bits."""
         stored = self._stored
         # Training keeps some weights as a parameter and a scale. This multiplies the two together.
-        plain_head = without_scaling(stored.kind, self._head)
+        plain_head = with_scales_folded_in(stored.kind, self._head)
         dtype = torch.bfloat16 if self._models.placement.dtype == torch.bfloat16 else torch.float16
         weights = rounded_weights(plain_head, dtype)
         return HeadFiles(stored.config, stored.fields, weights, self._draft_vocabulary)
@@ -143,7 +143,7 @@ class Student:
             # ties. A tie goes to the token that is already in the vocabulary.
             scores = 2 * counts.samples_with_token
             scores[self._draft_vocabulary] += 1
-            self._draft_vocabulary = highest_ids(scores, size)
+            self._draft_vocabulary = ids_with_highest_scores(scores, size)
             self._objective.unroller = unroller_for(self._models, self._draft_vocabulary)
         return DraftVocabulary(counts, size, self._draft_vocabulary)
 

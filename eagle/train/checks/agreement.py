@@ -17,7 +17,7 @@ from eagle.heads.base import Head, Layer, of_level
 from eagle.models.placement import Placement
 from eagle.train.checks.findings import Finding
 from eagle.train.data.corpus import Sample
-from eagle.train.input_scaling import without_scaling
+from eagle.train.input_scaling import with_scales_folded_in
 from eagle.train.setup import Setup
 
 _COMPARED_TOKENS = 8  # At each level, the logits of this many of the best tokens are compared.
@@ -99,7 +99,7 @@ def _unrolled_logits(
     moves one column to the right with each level.
     """
     models = setup.models
-    head = without_scaling(setup.kind, head).float().to(features.device)
+    head = with_scales_folded_in(setup.kind, head).float().to(features.device)
     head.read_embeddings(models.embeddings().__getitem__)
     embeddings = models.embeddings()[next_tokens.cpu()].to(features)
 

@@ -41,7 +41,7 @@ class DraftVocabulary:
 
     def __init__(self, counts: TokenCounts, size: int, ids: Tensor | None = None) -> None:
         if ids is None:  # Choose the tokens that occur in the most samples.
-            ids = highest_ids(scores=counts.samples_with_token, count=size)
+            ids = ids_with_highest_scores(scores=counts.samples_with_token, count=size)
         self.ids = ids
         """The target id of each draft id, in ascending order: [size]."""
         self._commonest_first = _ranked(counts.samples_with_token[self.ids])  # These are draft ids.
@@ -75,7 +75,7 @@ class DraftVocabulary:
         return torch.cat([common_ids, drawn_ids, occurring_ids]).unique()
 
 
-def highest_ids(scores: Tensor, count: int) -> Tensor:
+def ids_with_highest_scores(scores: Tensor, count: int) -> Tensor:
     """Return the `count` ids that have the highest `scores` [vocab], in ascending order."""
     return _ranked(scores)[:count].sort().values
 

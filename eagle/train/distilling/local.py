@@ -100,7 +100,7 @@ class LocalAnswerer:
         options = self._options
         # If the output file was begun without the checkpoint's logits processors, such as its
         # repetition penalty, this turns them off for the rest of the file too.
-        sampling = self._models.as_begun(options.sampling, options.output)
+        sampling = self._models.sampling_to_resume(options.sampling, options.output)
         variables = template_variables(options.chat_template_kwargs)
         if options.limit_is_given or not self._chat.marks_with(variables).thought_closing:
             return sampling

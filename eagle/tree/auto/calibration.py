@@ -68,7 +68,7 @@ class Calibration:
             return chances
         return {token: chance / excess for token, chance in chances.items()}
 
-    def chance_alone(self, drafter: str, probability: float) -> float:
+    def chance_as_only_drafter(self, drafter: str, probability: float) -> float:
         """Return the chance of acceptance of a token that only `drafter` proposes.
 
         This assumes that no other drafter is confident of a different token.

@@ -85,7 +85,7 @@ class DrafterEstimates:
         self._rounds_since_asked += 1
         # Turn each confidence into a chance of acceptance, as if no other drafter had a proposal.
         self._best_child_chances = [
-            self._calibration.chance_alone(self._drafter, confidence)
+            self._calibration.chance_as_only_drafter(self._drafter, confidence)
             for confidence in self._confidences
         ]
         is_new = len(self._first_level_seconds) < _MIN_TIMINGS

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from eagle.core.frontier import Frontier
 from eagle.core.policy import Limits, RoundResult, TreePolicy, TreeShape, Workload
 from eagle.core.tree import Tree
-from eagle.options import PAPER_CHAIN
+from eagle.options import PAPER_CHAIN_LEVELS
 from eagle.tree.auto.by_bucket import BucketedTree
 from eagle.tree.auto.by_cost import CostSizedTree
 from eagle.tree.auto.costs import Costs
@@ -63,7 +63,7 @@ class AutoTree(TreePolicy):
 
     @property
     def chain_levels(self) -> int:
-        return min(self.levels, PAPER_CHAIN)
+        return min(self.levels, PAPER_CHAIN_LEVELS)
 
     def limited_to(self, levels: int) -> TreePolicy:
         if self.levels <= levels:

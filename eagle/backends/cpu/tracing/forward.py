@@ -186,7 +186,7 @@ def run_over(program: Program, inputs: Tensor, cached: CachedAttention) -> Tenso
     visible = mask.visible.contiguous()
     # For a recurrent model, this tensor holds the cache page of each row's state. For other models
     # it holds something else, but no step reads it then.
-    state_pages = cached.cache.row_numbers[-1]
+    state_pages = cached.cache.per_row_tensors[-1]
     # The context tells the steps where to find the mask and the cache of this forward pass.
     context = describe_block(
         lengths=layout.lengths,

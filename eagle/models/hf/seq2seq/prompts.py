@@ -57,11 +57,12 @@ class SourceChat(Chat):
     def with_start_tokens(self, prompt: TokenPrompt) -> TokenPrompt:
         return prompt  # A source has its special tokens already.
 
-    def at_content(self, prompt: TokenPrompt) -> TokenPrompt:
+    def with_thought_skipped(self, prompt: TokenPrompt) -> TokenPrompt:
         """Return `prompt` unchanged, because the decoder starts its reply at once anyway.
 
-        `Chat.at_content` appends the template's tokens that make a model skip its reasoning. Here
-        the template formats only the encoder's input, so it has no such tokens for the decoder.
+        `Chat.with_thought_skipped` appends the template's tokens that make a model skip its
+        reasoning. Here the template formats only the encoder's input, so it has no such tokens for
+        the decoder.
         """
         return prompt
 
