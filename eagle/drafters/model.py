@@ -146,7 +146,7 @@ class ModelDrafting(Drafting):
         if self._has_read_prompts:
             self._prefill(self._commit_accepted_drafts(new_tokens))
         else:
-            # The first call brings the prompts. For an encoder-decoder model, it also brings each
+            # The first call brings the prompts. If the requests have inputs, it also brings each
             # row's source text or recording, in `committed.encoded`.
             self._prefill(self._uncached_prompts(committed, new_tokens), inputs=committed.encoded)
             self._has_read_prompts = True

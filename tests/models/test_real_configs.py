@@ -262,7 +262,7 @@ def test_a_full_pool_fits_the_memory_that_it_was_given(name, tmp_path, monkeypat
     if outcome_of(name)[0] == "chains":  # transformers keeps these caches, one for each text.
         length = 4096
         row = cache.rows[0]
-        decoder._forward(row, 0, [0] * length, taps=(), scored=1)
+        decoder._forward(row, 0, [0] * length, taps=(), num_scored=1)
         texts = limits.tokens / (length + decoder.state_tokens)
         memory.add(texts * row_decoders._bytes_in(row.cache))
     else:

@@ -231,7 +231,7 @@ def test_beside_busy_processes_the_learner_keeps_its_priority_and_takes_one_core
 
     seen = []
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr(Cores, "_fitting", lambda cores, most: 1)  # No core is free.
+    monkeypatch.setattr(Cores, "_count_free_cores", lambda cores, most: 1)  # No core is free.
     monkeypatch.setattr(
         Student, "train", lambda *arguments: seen.append((priority(), torch.get_num_threads()))
     )

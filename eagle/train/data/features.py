@@ -75,7 +75,7 @@ class OnlineFeatures(Features):
     @torch.no_grad()
     def run_target(self, sample: Sample, taps: Sequence[int]) -> ForwardOutput:
         """Run the target on one sample, to get its features and its last token's logits."""
-        # The prompt only carries any source text or audio to the encoder, so one token is enough.
+        # Only the prompt's source text or audio is used here, so one token of it is enough.
         inputs = encoded_inputs_of(self.decoder, sample.prompt(length=1))
         return prefill_text(self.decoder, sample.tokens, inputs, taps)
 
