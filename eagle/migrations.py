@@ -40,7 +40,7 @@ _ADDED_TRAINING_OPTIONS: Options = {
     "eval_text": "decoded",
 }
 # These options of the logits processors change an answer's text. They are checked whenever two runs
-# are compared.
+# are compared. `generation_config` is left out, because `own_processors` records its effect.
 PROCESSOR_OPTIONS = [name for name in _ADDED_PROCESSOR_OPTIONS if name != "generation_config"]
 
 

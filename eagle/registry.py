@@ -2,7 +2,8 @@
 
 A part is a drafter, a tree policy, an acceptance rule, a schedule, a kind of head, a loss or a
 scorer. It is given in one of three ways: as a name from `REGISTRY`, as `module:Name`, or in Python
-as a class or an object. A name may end in keyword arguments, as in `top_k_rule:TopKRule(k=3)`.
+as a class or an object. A name may end in keyword arguments, as in `top_k_rule:TopKRule(k=3)`. A
+class or an object is wrapped in a `NamedObject`, a subclass of `str`, so that it passes as a name.
 
 To add a built-in part, write its file and add a line to `REGISTRY`. A part's module is imported
 only when the part is used.
@@ -155,7 +156,8 @@ def check_name(kind: Kind, name: str, *also_allowed: str) -> None:
 
 def is_built_in(kind: Kind, name: str) -> bool:
     """Say whether `name` is in `REGISTRY`, and so is not a plug-in."""
-    return not isinstance(name, NamedObject) and _parse_name(name).bare_name in REGISTRY[kind]
+    is_python_object = isinstance(name, NamedObject)
+    return not is_python_object and _parse_name(name).bare_name in REGISTRY[kind]
 
 
 def short_name(name: str) -> str:
@@ -185,7 +187,7 @@ def find(kind: Kind, name: str) -> Any:
 def written_arguments(kind: Kind, name: str) -> dict[str, Any]:
     """Return the keyword arguments at the end of `name`, such as {"k": 3} for `my:Rule(k=3)`."""
     if isinstance(name, NamedObject):
-        return {}
+        return {}  # The part was given as a Python object, so any arguments are already applied.
     arguments = _parse_name(name).arguments
     if not arguments:
         return {}

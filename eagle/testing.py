@@ -130,9 +130,13 @@ def _layer_count_for(head: Any) -> int:
 
 
 def _taps_of(head: Any, target: Architecture) -> tuple[int, ...]:
-    """Return the layers of `target` that a new `head` reads. A missing one raises `EagleError`."""
+    """Return the layers of `target` that a new `head` reads.
+
+    Raise an `EagleError` if the target has too few layers for the head.
+    """
     head_options = make_options(HeadOptions, {"head": head}, "check_plugin()")
     kind = HeadKind.named(head_options.head)
+    # A kind of head may require `unroll`, the number of levels to train. Any value will do.
     settings = accepted_options(kind.cls.new_fields, {"unroll": 3})
     config = kind.parse_config(kind.new_fields(target, **settings), "the head")
     return checked_taps(config.taps_in(target), target.layers)
@@ -154,6 +158,7 @@ def _train_head(model: Model, folder: Path, head: Any, loss: Any) -> Options:
             data=folder / "features", output_dir=folder / "head", head=head, loss=loss, **_TRAINING
         )
     except EagleError as error:
+        # Training calls its save-and-reload check "agreement", and names it in the error.
         if "agreement" in str(error):
             raise ContractError(f"save and load: {error}") from None
         raise
@@ -222,23 +227,26 @@ def _check_by_enumeration(rule: AcceptRule) -> str:
 
 
 def _check_by_sampling(model: Model, method: Options) -> None:
-    """Compare sampled answers with plain sampling's, by a two-sample chi-squared test."""
+    """Compare sampled answers with plain sampling's, by a two-sample chi-squared test.
+
+    The outcome that is counted is the pair of an answer's second and third tokens.
+    """
     # The two samples must be independent, so one gets the even seeds and the other the odd ones.
     even_seeds = range(0, 2 * _NUM_SAMPLES, 2)
     odd_seeds = range(1, 2 * _NUM_SAMPLES, 2)
     drafted_counts = _count_token_pairs(model, method, even_seeds)
     plain_counts = _count_token_pairs(model, {"drafter": "none"}, odd_seeds)
 
-    common_pairs = [
+    frequent_pairs = [
         pair
         for pair in product(range(_VOCAB_SIZE), repeat=2)
         if drafted_counts[pair] + plain_counts[pair] >= _MIN_CELL_COUNT
     ]
-    drafted = torch.tensor([drafted_counts[pair] for pair in common_pairs])
-    plain = torch.tensor([plain_counts[pair] for pair in common_pairs])
+    drafted = torch.tensor([drafted_counts[pair] for pair in frequent_pairs])
+    plain = torch.tensor([plain_counts[pair] for pair in frequent_pairs])
     chi_squared = float(((drafted - plain) ** 2 / (drafted + plain)).sum())
 
-    limit = _chi_squared_limit(degrees_of_freedom=len(common_pairs) - 1)
+    limit = _chi_squared_limit(degrees_of_freedom=len(frequent_pairs) - 1)
     if chi_squared > limit:
         raise ContractError(
             f"{_WRONG_DISTRIBUTION} "

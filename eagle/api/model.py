@@ -47,7 +47,7 @@ from eagle.options import DraftOptions, SamplingOptions, TargetOptions
 from eagle.train import entry_points
 from eagle.utils.option_files import make_options
 
-Grid = dict[str, Any]
+Grid = dict[str, Any]  # For `Model.sweep`, this maps an option's name to the values to try.
 # These options of `eagle eval` launch processes, which a Python call does not do.
 _COMMAND_ONLY_OPTIONS = {"num_gpus_total", "num_gpus_per_model"}
 
@@ -92,10 +92,10 @@ def load(**options: Any) -> "Model":
 class Model:
     """A loaded target, with which to generate, evaluate and train. Make one with `eagle.load`.
 
-    Each method takes the flags of the matching command as keywords, with underscores. A keyword
-    overrides the default that `eagle.load` was given, for that one call. A call that gives `tree`
-    also discards the default sizes, such as `levels`. `drafter`, `tree`, `accept` and `schedule`
-    take a built-in name, a plug-in as `module:Name`, a class or an object.
+    Calls such as `generate` and `evaluate` take the flags of the matching command as keywords, with
+    underscores. A keyword overrides the default that `eagle.load` was given, for that one call. A
+    call that gives `tree` also discards the default sizes, such as `levels`. `drafter`, `tree`,
+    `accept` and `schedule` take a built-in name, a plug-in as `module:Name`, a class or an object.
 
     A head or a draft model is read at its first use and then kept, unless its files change. Several
     threads may share one `Model`, and their decoding steps then take turns.
@@ -123,7 +123,7 @@ class Model:
         - a text, which becomes a user's message;
         - a list of messages, each with a `role` and a `content`;
         - a list of token ids, which is continued without the chat template;
-        - for a Whisper target, the `pathlib.Path` of a recording.
+        - for a Whisper target, the `pathlib.Path` of an audio file.
 
         The options are those of `eagle generate`, plus three more. `batch_size` is the number of
         prompts that are decoded together. `system_prompt` is added to the prompts that have none.
@@ -288,7 +288,7 @@ class Model:
         """Return a prompt's token ids, for `Engine.add_request`.
 
         A text or a list of messages goes through the chat template. The result is a list, unless
-        the target also reads a source text or a recording. It is then a `TokenPrompt`, which holds
+        the target also reads a source text or audio. It is then a `TokenPrompt`, which holds
         those inputs beside the ids.
         """
         token_prompt = tokenize_prompt(self._models.target, prompt, system_prompt)
@@ -357,12 +357,12 @@ class Model:
     def _keep_loader(self, loader: DrafterLoader) -> DrafterLoader:
         """Store `loader` so that its drafter stays loaded, and return the loader to use.
 
-        Most loaders are shared between methods. A shared loader is made anew only when its files
-        have changed, so it replaces the stored one.
+        Most loaders are shared between `Method`s. Such a loader is either the stored one itself, or
+        a newer one whose files have changed. So it is always stored.
 
-        An unshared loader, such as that of the `memory` drafter, is made anew for every `Method`.
-        The stored one is returned in its place, so that the `Model` keeps its memory when the
-        sampling options change between calls.
+        The `memory` drafter's loader is not shared: every `Method` makes a new, empty one. Only the
+        first is stored, and later calls get that one back. The drafter thus keeps what it remembers
+        when the sampling options change between calls.
         """
         if loader.is_shared or loader.key not in self._loaders:
             self._loaders[loader.key] = loader

@@ -11,7 +11,7 @@ from eagle.errors import EagleError, require
 from eagle.models.target import Target
 from eagle.text.token_prompt import TokenPrompt
 
-# A prompt is a text, a list of messages, token ids, or the path of a recording.
+# A prompt is a text, a list of messages, token ids, or the path of an audio file.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Path
 
 

@@ -50,6 +50,7 @@ class BenchOptions:
         check_range(self, "max_new_tokens", low=1)
 
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     BenchOptions,
     common="base_model_path ea_model_path drafter bench_name question_end max_new_tokens peers",
@@ -108,6 +109,8 @@ def _print_result(result: dict[str, Any], method_label: str) -> None:
     for name, flags in result["llama_cpp_flags"].items():
         print(f"{name} speculates with {flags}")
     memory = number(result["peak_memory_gb"])
+    # This line is the key to the speedups in the table. Each cell shows the speedup over all the
+    # questions together, its 95% interval, and the median of the single questions' speedups.
     print(f"ratios are pooled [95% interval] (median); our peak memory {memory} GB")
 
 

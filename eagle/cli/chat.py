@@ -48,6 +48,7 @@ class ChatOptions:
         check_range(self.sampling, "max_new_tokens", low=1)
 
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     ChatOptions,
     common="base_model_path ea_model_path drafter system_prompt max_new_tokens temperature device",
@@ -96,7 +97,7 @@ def _converse(method: "Method", system_prompt: str | None, console: Console) -> 
 
         messages = [*history, {"role": "user", "content": line}]
         try:
-            request = method.request(chat.prompt(messages), "the conversation", seed=None)
+            request = method.request(chat.prompt(messages), label="the conversation", seed=None)
         except EagleError as error:
             print(printable(f"{error}, or type /clear"), file=sys.stderr)
             continue
@@ -106,7 +107,7 @@ def _converse(method: "Method", system_prompt: str | None, console: Console) -> 
             reply = answer_text(chat, answer).strip()
             history = [*messages, {"role": "assistant", "content": reply}]
             print(answer_figures(answer, method), file=sys.stderr)
-    engine.teaching.close()
+    engine.teaching.close()  # This stops the thread in which the head learns, with --adapt.
 
 
 def _typed_lines() -> Iterator[str]:

@@ -23,6 +23,7 @@ Example:
 With --device cuda and no other option but --report-file FILE and --part NAME, it tests and times
 the GPU's fast paths instead."""
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     TrainOptions,
     common="data base_model_path head init_from recipe plan device",
@@ -94,8 +95,8 @@ def _check_training(options: TrainOptions) -> None:
         return
 
     report(check_server(setup))
-    # A head's initialization depends on the size of the target's features. For a check, it is
-    # enough to measure that size on four conversations.
+    # A head's initialization depends on the magnitude of the target's features. For a check, it is
+    # enough to measure that magnitude on four conversations.
     initial_head, _ = setup.initial_head(scale_samples=4)
     report(chain(check_numbers(setup, initial_head), check_against_transformers(setup)))
     print(f"every check passed on {setup.models.placement.device}")

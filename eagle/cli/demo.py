@@ -45,6 +45,7 @@ class DemoOptions:
         check_range(self, "max_new_tokens", low=1)
 
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(DemoOptions, common="output_dir max_new_tokens base_model_path ea_model_path")
 
 

@@ -7,6 +7,7 @@ from eagle.cli.parser import Parser, is_given
 from eagle.cli.running import announce
 from eagle.train.options import DistillOptions
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     DistillOptions,
     common="output prompts count base_model_path max_new_tokens temperature batch_size server",

@@ -11,6 +11,7 @@ from eagle.cli.running import announce
 from eagle.evaluation.doctor.options import DoctorOptions
 from eagle.utils.terminal import printable
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     DoctorOptions, common="base_model_path ea_model_path bench_name question_file answers"
 )

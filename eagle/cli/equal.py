@@ -71,7 +71,7 @@ class SpecBenchOptions:
     """The folder that holds both files."""
 
 
-# The help lists the `common` options first.
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(EqualOptions, common="base_model_path allow_ties json")
 
 
@@ -166,7 +166,8 @@ def _print_divergence(divergence: dict[str, Any]) -> None:
         f"question {divergence['question_id']}, choice {divergence['choice']}, "
         f"turn {divergence['turn']}"
     )
-    if divergence["before"] is None:
+    shared_text = divergence["before"]  # Both answers have this text just before they diverge.
+    if shared_text is None:
         print_paragraph(f"{heading}: only one file has this turn")
         return
 
@@ -175,6 +176,7 @@ def _print_divergence(divergence: dict[str, Any]) -> None:
     else:
         heading += f", token {divergence['token']}"
     if divergence["gap"] is not None:
+        # `tolerance` is the largest gap between logits that still counts as a rounding tie.
         verdict = "a rounding tie" if divergence["verdict"] == "tie" else "a REAL difference"
         heading += (
             f": {verdict}, {divergence['gap']:.3g} under the best logit "
@@ -184,7 +186,7 @@ def _print_divergence(divergence: dict[str, Any]) -> None:
         heading += f": {divergence['reason']}"
     print_paragraph(heading)
 
-    first_text, second_text = divergence["after"]
-    print(f"  after {divergence['before']!r}")
-    print(f"    first  {first_text!r}")
-    print(f"    second {second_text!r}")
+    first_continuation, second_continuation = divergence["after"]
+    print(f"  after {shared_text!r}")
+    print(f"    first  {first_continuation!r}")
+    print(f"    second {second_continuation!r}")

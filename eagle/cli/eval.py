@@ -18,6 +18,7 @@ from eagle.options import flag
 if TYPE_CHECKING:
     from eagle.evaluation.run.runner import Run
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     EvalOptions,
     common="""bench_name question_file question_end answer_file paired base_model_path

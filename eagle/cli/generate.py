@@ -35,6 +35,7 @@ class GenerateOptions:
     sampling: InteractiveSamplingOptions = field(default_factory=InteractiveSamplingOptions)
 
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     GenerateOptions,
     common="base_model_path ea_model_path drafter tree max_new_tokens temperature seed device",

@@ -11,6 +11,7 @@ from eagle.evaluation.replay.options import OracleOptions
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.report.formatting import format_with_interval, number
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(OracleOptions, common="nodes levels width ea_model_path drafter")
 
 

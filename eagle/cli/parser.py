@@ -53,7 +53,8 @@ class Parser(Generic[T]):
 
     def help_page(self, program: str, defaults: T | None = None) -> HelpPage:
         """Return the help of the command, whose name is `program`."""
-        sections = describe_options(self.options_class, defaults, self.common.split())
+        names_to_list_first = self.common.split()
+        sections = describe_options(self.options_class, defaults, names_to_list_first)
         usage = [program]
         for section in sections:
             for option in section.options:

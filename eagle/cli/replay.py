@@ -9,14 +9,15 @@ from eagle.cli.running import announce
 from eagle.evaluation.replay.options import ReplayOptions
 from eagle.evaluation.replay.source import Source
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     ReplayOptions, common="answer_file ea_model_path drafter tree levels nodes width predict"
 )
 
 
 def command(arguments: Sequence[str], program: str) -> None:
-    # The flags are parsed twice. The first pass finds the answer file, whose target and sampling
-    # options are the defaults of the second pass.
+    # The flags are parsed twice. The first pass finds `answers`, the file to replay. That
+    # file's target and sampling options become the defaults of the second pass.
     first_pass = PARSER.parse(arguments, program)
     announce(program, f"replaying the answers in {first_pass.answers}")
     source = Source(first_pass.answers)
@@ -27,7 +28,10 @@ def command(arguments: Sequence[str], program: str) -> None:
         # those strings, so they are left out of the defaults.
         sampling = replace(sampling, stop=())
     defaults = ReplayOptions(
-        first_pass.answers, first_pass.answer_file, target=source.target, sampling=sampling
+        answers=first_pass.answers,
+        answer_file=first_pass.answer_file,  # This is the file to write.
+        target=source.target,
+        sampling=sampling,
     )
     options = PARSER.parse(arguments, program, defaults)
     from eagle.evaluation.replay.recording import models_for

@@ -30,6 +30,7 @@ class ReportOptions(FileOptions):
     """Show this many answers of each run. The figures always cover all the answers."""
 
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(ReportOptions, common="output base")
 
 

@@ -18,11 +18,14 @@ _log = logging.getLogger(__name__)
 
 
 class DynamicSizes(NamedTuple):
-    """The sizes of a dynamic tree, under upstream's names and with upstream's meanings."""
+    """The sizes of a dynamic tree, as upstream names and counts them."""
 
     total_token: int
+    """The number of nodes, including the root. 60 means `--nodes 59`."""
     depth: int
+    """The number of drafted levels after the first. 5 means `--levels 6`."""
     top_k: int
+    """The same as `--width`."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,11 @@ class EvalScript:
     system_prompt: str | None = None
     dynamic_sizes: DynamicSizes | None = None
     """The default sizes, for a script that drafts a dynamic tree."""
-    in_eagle1: bool = False
+    existed_in_eagle1: bool = False
     """Whether the script already existed in EAGLE-1's release, where it drafted a static tree."""
     tree_choices: str | None = None
-    """The default tree, for a script that drafts a static tree. The original scripts all call their
-    default `mc_sim_7b_63`, though Medusa's is a different tree from EAGLE-1's. So on the command
-    line, that name also selects this tree."""
+    """The default tree, for a script that drafts a static tree. `--tree-choices mc_sim_7b_63`
+    selects this default too, because Medusa and EAGLE-1 give that one name to different trees."""
     draft: DraftOptions = field(default_factory=DraftOptions)
     accept: str = "exact"
     generation_config: Literal["auto", "none"] = "none"
@@ -79,9 +81,10 @@ class EvalScript:
     def _complete_draft(self, options: EvalOptions) -> DraftOptions:
         """Return the draft options, with this script's default tree where the flags chose none.
 
-        `_EAGLE1_TREE` is the name that the original scripts have as the default of --tree-choices.
-        A script with a static tree takes that name to mean its own default tree. A script with a
-        dynamic tree ignores the name, unless the command line is one for EAGLE-1's release.
+        `--tree-choices mc_sim_7b_63` (`_EAGLE1_TREE`) is a special case, because it is the default
+        in the original scripts. In a script with a static tree, it selects `self.tree_choices`. In
+        a script with a dynamic tree, it is obeyed only if EAGLE-1 already had the script and no
+        newer flag, such as `--total-token`, is given.
         """
         draft = options.draft
         if self.job == "baseline":
@@ -112,7 +115,7 @@ class EvalScript:
         has_later_flags = any(
             (draft.total_token, draft.depth, draft.top_k, options.upstream.use_eagle3)
         )
-        if self.in_eagle1 and not has_later_flags:
+        if self.existed_in_eagle1 and not has_later_flags:
             _log.warning(
                 "drafting EAGLE-1's static tree; since EAGLE-2, upstream's script ignores "
                 "--tree-choices, so leave it out to match that script"
@@ -155,7 +158,8 @@ def _with_default_sizes(draft: DraftOptions, defaults: DynamicSizes) -> DraftOpt
 
 _USUAL_SIZES = DynamicSizes(total_token=60, depth=5, top_k=10)
 _UPSTREAM = EvalScript(bench_name="mt_bench", dynamic_sizes=_USUAL_SIZES)
-_SINCE_EAGLE1 = replace(_UPSTREAM, in_eagle1=True)
+# The scripts that date from EAGLE-1 can still draft its static tree, if --tree-choices names it.
+_SINCE_EAGLE1 = replace(_UPSTREAM, existed_in_eagle1=True)
 _VICUNA = replace(_SINCE_EAGLE1, template="vicuna", temperature=1.0)
 _LLAMA2 = replace(_SINCE_EAGLE1, template="llama2", system_prompt="llama2", temperature=1.0)
 _LLAMA3 = replace(_UPSTREAM, system_prompt="llama2")

@@ -7,6 +7,7 @@ from eagle.cli.running import announce
 from eagle.errors import import_extra
 from eagle.serve.options import ServeOptions
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     ServeOptions,
     common="base_model_path ea_model_path drafter host port api_key batch_size answer_file device",

@@ -96,7 +96,7 @@ def _accept_lengths(path: Path, task: str) -> list[int]:
     lengths: list[int] = []
     for answer in AnswerReader(path):
         if answer.is_plain_request:
-            continue
+            continue  # A server's client turned speculation off, so this answer had no drafts.
         groups = ("overall", answer.category, task_of(answer.category, answer.bench_name))
         answer_lengths = answer.choices[0].accept_lengths
         if task in groups and answer_lengths:

@@ -105,6 +105,7 @@ class StatsOptions(FileOptions):
             require(not self.by, f"--by cannot be used with {format_flags[0]}; use --json")
 
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(StatsOptions, common="base by versus json")
 
 
@@ -146,15 +147,18 @@ def _print_differences(
     options: StatsOptions, summaries: Sequence[Summary], questions: Mapping[str, Question]
 ) -> None:
     """Compare each file, question by question, with --versus or else with the first file."""
-    paired: Sequence[Summary | str | None]
+    # A file's entry is its difference, or a string that says why it cannot be compared. The entry
+    # is None if there is no other file to compare it with.
+    file_differences: Sequence[Summary | str | None]
     if not options.versus and len(summaries) > 1:
-        paired = differences(summaries, summaries[0], questions)
+        file_differences = differences(summaries, summaries[0], questions)
     else:
-        paired = [summary.get("difference") for summary in summaries]
+        # With --versus, `command` has already stored a difference in each summary.
+        file_differences = [summary.get("difference") for summary in summaries]
 
     reference_file = options.versus if options.versus else options.files[0]
     table = differences_table(
-        paired, run_names(with_distinguishing_labels(summaries)), str(reference_file)
+        file_differences, run_names(with_distinguishing_labels(summaries)), str(reference_file)
     )
     if table:
         print_titled(table)

@@ -14,6 +14,7 @@ from eagle.evaluation.report.names import run_names
 from eagle.evaluation.report.ranking import leaderboard, rankings
 from eagle.evaluation.run.grid import SweepOptions, read_sweep
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     SweepOptions, common="output_dir replay base_model_path ea_model_path bench_name question_end"
 )

@@ -8,6 +8,7 @@ from eagle.cli.running import announce
 from eagle.train.options import TrainOptions
 from eagle.train.recipes import training_defaults
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(
     TrainOptions,
     common=(

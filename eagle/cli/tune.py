@@ -11,6 +11,7 @@ from eagle.evaluation.replay.options import TuneOptions
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.report.formatting import format_with_interval
 
+# `common` names the most used options, which --help lists first.
 PARSER = Parser(TuneOptions, common="output nodes levels width ea_model_path drafter")
 
 

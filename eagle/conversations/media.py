@@ -116,6 +116,6 @@ def _refusal(fact: str, kind: str) -> EagleError:
     if kind == "audio":
         limit = "audio is supported only as the path in a record's `audio`, in place of a prompt"
     else:
-        noun = kind.split()[-1]
+        noun = kind.split()[-1]  # This drops the article: "an image" becomes "image".
         limit = f"{noun}s are not supported"
     return EagleError(f"{fact}, but {limit}; remove it to use the text alone")

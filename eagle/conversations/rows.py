@@ -1,8 +1,8 @@
 """Read the rows of a file, a folder or a Hub data set, whatever their format.
 
-Every reader here yields pairs of a place and a row. The place is a text for messages, such as
-"data.csv, line 3". The row is usually a dict, or a string for a bare prompt. A row that cannot be
-read is yielded as a ValueError, so that the caller can skip it or stop.
+Every reader here yields pairs of a place and a row. The place is a string for error messages, such
+as "data.csv, line 3". The row is usually a dict, or a string for a bare prompt. A row that cannot
+be read is yielded as a ValueError, so that the caller can skip it or stop.
 """
 
 import csv
@@ -58,6 +58,8 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> P
     if is_local_data_set or is_hub_data_set:
         rows = _data_set_rows(shown_name=source, path=str(path), name=config, split=split)
         return _warn_of_unread_inputs(rows)
+
+    # `file_rows` gives the warning itself, and a folder's data files are read through it too.
     if path.is_dir():
         return _folder_rows(path, source)
     return file_rows(path)
@@ -91,12 +93,13 @@ def _folder_rows(folder: Path, source: str) -> PlacedRows:
         return chain.from_iterable(file_rows(path) for path in data_files)
 
     recordings = [path for path in paths if _suffix(path) in AUDIO_SUFFIXES]
+    # The error also names .ckpt feature files, which training has already looked for.
     require(recordings, f"{source} holds no JSON, JSON Lines, parquet, .ckpt or audio files")
     return ((str(path), {AUDIO: str(path.absolute())}) for path in recordings)
 
 
 def _with_absolute_audio_path(row: Any, data_file: Path) -> Any:
-    """Resolve the path of a row's recording, which is relative to the file that holds the row."""
+    """Resolve the path of a row's audio file, which is relative to the file that holds the row."""
     if not is_recording(row):
         return row
     recording = data_file.absolute().parent / row[AUDIO].strip()
@@ -202,7 +205,10 @@ def _table_rows(path: Path) -> PlacedRows:
 
 
 def _column_names(header: list[str], path: Path) -> list[str]:
-    """Return a table's column names in lower case. Refuse duplicates, or no column of prompts."""
+    """Return a table's column names in lower case.
+
+    Raise an error if no column holds prompts, or if two columns have the same name.
+    """
     columns = [name.strip().lower() for name in header]
     require(
         _PROMPT_COLUMNS.intersection(columns),
@@ -255,7 +261,7 @@ def _cell_value(column: str, cell: str) -> Any:
 def _data_set_rows(shown_name: str, path: str, **arguments: Any) -> PlacedRows:
     """Stream the rows of `datasets.load_dataset(path, **arguments)`.
 
-    `shown_name` is the name by which messages refer to the data set.
+    `shown_name` is the name by which error messages refer to the data set.
     """
     datasets = import_extra("datasets", "train")
     try:

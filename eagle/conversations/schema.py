@@ -32,8 +32,8 @@ PROMPT_KEYS = ("turns", "prompt")
 TOKEN_KEYS = ("input_ids", "loss_mask", "assistant_masks", "labels")
 _ANSWER_KEYS = ("completion", "output", "response")
 _INSTRUCTION_KEYS = ("instruction", "input", "context")  # Dolly calls Alpaca's input a context.
-# These fields may hold a part of the question, such as a passage to read. In other data sets they
-# only repeat what the prompt already says, so an unread one gets a warning and not an error.
+# In some data sets these fields hold a part of the question, such as a passage to read. In others
+# they only repeat the prompt. So a field that is left out of the prompt causes just a warning.
 _POSSIBLE_INPUT_KEYS = (
     "input",
     "context",

@@ -21,6 +21,7 @@ from eagle.options import DEFAULT_TARGET, SamplingParams, TargetOptions
 
 __all__ = ["EaModel"]
 
+# The output is the token ids. With `log`, it is (ids, number of new tokens, last round's index).
 _Output = Tensor | tuple[Tensor, int, int]
 # This is the default `depth` of upstream's `from_pretrained`. Upstream's scripts use 5.
 _UPSTREAM_DEPTH = 7
@@ -170,7 +171,8 @@ class EaModel:
             return ids
         new_tokens = ids.shape[1] - input_ids.shape[1]
         rounds = max(len(generation.rounds) for generation in generations)
-        return ids, new_tokens, rounds - 1
+        last_round_index = rounds - 1
+        return ids, new_tokens, last_round_index
 
     def naivegenerate(
         self,
@@ -203,7 +205,8 @@ class EaModel:
         if not log:
             return ids
         new_tokens = ids.shape[1] - input_ids.shape[1]
-        return ids, new_tokens, new_tokens - 1
+        last_round_index = new_tokens - 1
+        return ids, new_tokens, last_round_index
 
     def ea_generate(
         self,

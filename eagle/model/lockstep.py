@@ -76,6 +76,7 @@ class Lockstep(Processors):
         below the level where the walk stopped holds `_NO_TOKEN`, so that the engine cannot accept
         it.
         """
+        # The rows were submitted in order, so a request's id is its row in `generate`'s batch.
         batch_rows = self.ids.new_tensor([answer.request_id for answer in answers])
         rows = torch.arange(len(answers), device=logits.device)
         forced_logits = torch.zeros_like(logits)

@@ -78,6 +78,8 @@ class Speculator:
             generation_config.max_length - input_ids.shape[1],
             engine.stops.context_length - max(len(prompt) for prompt in prompts),
         )
+        # `lockstep` chooses and collects every token, one position at a time for all rows. It uses
+        # transformers' own processors, sampling settings and stopping criteria.
         lockstep = Lockstep(
             input_ids,
             processors=logits_processor,
@@ -87,6 +89,7 @@ class Speculator:
             streamer=stream_to,
         )
         engine = replace(engine, processors=lockstep)
+        # The engine needs no temperature, because it only follows the choices of `lockstep`.
         sampling = SamplingParams(max_new_tokens=max(max_new_tokens, 0))
         requests = [Request(prompt, sampling, stop_when=lockstep.has_ended) for prompt in prompts]
 

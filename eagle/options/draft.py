@@ -24,6 +24,7 @@ QuantizeDrafter = Literal["auto", "none", "int8", "int4"]
 def drafter_names(drafter: str) -> list[str]:
     """Split the value of --drafter at each + that is not inside a drafter's arguments."""
     if isinstance(drafter, NamedObject):
+        # This subclass of `str` stands for one drafter that was given as a Python object.
         return [drafter]
     return _PLUS_OUTSIDE_PARENTHESES.split(drafter)
 
@@ -127,7 +128,7 @@ class DraftOptions:
         check_range(self, "depth", low=0, high=MAX_LEVELS - 1)
         check_range(self, "nodes", low=1, high=MAX_NODES)
         check_range(self, "width top_k", low=1, high=MAX_WIDTH)
-        if self.total_token != -1:
+        if self.total_token != -1:  # -1 is not a size. It means `--tree auto`.
             check_range(self, "total_token", low=2, high=MAX_NODES + 1)
 
     def _check_drafter_names(self) -> None:

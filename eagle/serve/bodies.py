@@ -269,8 +269,8 @@ class CompletionBody(Body):
         prompts = []
         for raw_prompt in raw_prompts:
             if isinstance(raw_prompt, str):
-                ids = chat.raw_prompt(raw_prompt, add_special_tokens=adds_special_tokens)
-                prompts.append(Prompt(ids, raw_prompt))
+                token_prompt = chat.raw_prompt(raw_prompt, add_special_tokens=adds_special_tokens)
+                prompts.append(Prompt(token_prompt, raw_prompt))
             else:
                 prompts.append(
                     Prompt(chat.from_ids(raw_prompt), chat.decode_with_special_tokens(raw_prompt))
@@ -325,12 +325,12 @@ class ChatBody(Body):
         if tools:
             variables["tools"] = self.tool_definitions
 
-        ids = chat.prompt(template_messages, variables)
+        token_prompt = chat.prompt(template_messages, variables)
         if self.add_special_tokens:
-            ids = chat.with_start_tokens(ids)
+            token_prompt = chat.with_start_tokens(token_prompt)
         if has_schema:
             # Extend the prompt so that the model skips its thought, and starts the JSON at once.
-            ids = chat.with_thought_skipped(ids)
+            token_prompt = chat.with_thought_skipped(token_prompt)
 
         # An answer that follows a JSON schema is all content, with no thought or tool calls to
         # split off. With `trace` and no tools, an answer is not split either, because the web page
@@ -338,10 +338,9 @@ class ChatBody(Body):
         is_all_content = has_schema or (self.trace and not tools)
         # `is_json` selects the format that splits nothing off, so it also suits a traced answer.
         response_format = chat.response_format(is_json=is_all_content)
-        new_reader = partial(
-            response_format.message_reader, chat.decode_with_special_tokens(ids.tokens), tools
-        )
-        return [Prompt(ids, text_of(template_messages[-1]), new_reader)]
+        rendered_prompt = chat.decode_with_special_tokens(token_prompt.tokens)
+        new_reader = partial(response_format.message_reader, rendered_prompt, tools)
+        return [Prompt(token_prompt, text_of(template_messages[-1]), new_reader)]
 
     @property
     def _forces_a_call(self) -> bool:

@@ -242,7 +242,9 @@ class Exchanges:
         """Return the hashes of the message that the client was given."""
         assert served.prompt.new_reader
         text = detokenized(self._chat, generation)
-        parts = served.prompt.new_reader().finish(text.read(), text.end_token)
+        # The parser splits the answer's text into its thought, its content and its tool calls.
+        answer_parser = served.prompt.new_reader()
+        parts = answer_parser.finish(text.read(), text.end_token)
         calls = parts.calls[: served.job.body.max_calls]
         functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
         return _hashed_message(

@@ -14,6 +14,7 @@ from eagle.serve.jobs import Job, ServedAnswer
 
 # The histograms' buckets run from a millisecond to ten minutes, with four in each power of ten.
 _BUCKET_SECONDS = [base * 10**power for power in range(-3, 3) for base in (1, 2, 3.5, 6)]
+# In these descriptions, "the pool" is the key-value cache, which also keeps earlier prompts.
 _COUNTERS = {
     "prompt_tokens": "The tokens of the prompts.",
     "prefix_cache_queries": "The tokens of the prompts that were looked up in the pool.",

@@ -1,7 +1,7 @@
 """Submit jobs to the engine, and send each answer's new text to the job's HTTP handler.
 
-A job is one HTTP request, which may ask for several answers. All of this runs on the decoding
-thread.
+A job is one HTTP request, which may ask for several answers. OpenAI's API calls each answer a
+*choice*. All of this runs on the decoding thread.
 """
 
 import logging
@@ -25,7 +25,7 @@ class Relay:
     def __init__(self, engine: Engine, on_end: Callable[[Job], object]) -> None:
         self.engine = engine
         self._on_end = on_end
-        self._choice_of: dict[Generation, ServedAnswer] = {}
+        self._served_answer_of: dict[Generation, ServedAnswer] = {}
         self._unfinished_counts: dict[Job, int] = {}  # This counts each job's unfinished answers.
 
     def add(self, job: Job) -> None:
@@ -33,7 +33,7 @@ class Relay:
         self._unfinished_counts[job] = len(job.choices)
         for choice in job.choices:
             choice.generation = self.engine.submit_checked(choice.request)
-            self._choice_of[choice.generation] = choice
+            self._served_answer_of[choice.generation] = choice
 
     def abort(self, job: Job) -> None:
         """End each of the job's unfinished answers where it is, and send its last delta."""
@@ -50,7 +50,7 @@ class Relay:
         """Run one step of the engine, and send what is new in each answer that it changed."""
         changed_generations = self.engine.step()
         now = time.perf_counter()
-        choices = [self._choice_of[generation] for generation in changed_generations]
+        choices = [self._served_answer_of[generation] for generation in changed_generations]
         for choice in choices:
             if len(choice.tokens) > choice.sent_tokens:
                 choice.arrivals.append(now)
@@ -67,7 +67,7 @@ class Relay:
         job = choice.job
         if choice.generation and choice.generation.stop_reason:
             choice.is_over = True
-            del self._choice_of[choice.generation]
+            del self._served_answer_of[choice.generation]
             self._unfinished_counts[job] -= 1
 
         delta = choice.take_delta()

@@ -36,7 +36,7 @@ class Reply:
         self._job = job
         # The server's web page colours each token by the drafter that proposed it.
         self._colour_by_drafter = colours(drafter)
-        self._table = table
+        self._token_table = table
         self._common_fields = {
             "id": f"{self.id_prefix}-{job.id}",
             "created": int(time.time()),
@@ -110,14 +110,16 @@ class Reply:
         if self._job.body.echoes and not self._has_begun(delta.choice):
             text = answer.prompt.text + text
             if answer.generation and answer.request.scores_prompt:
-                prompt = logprobs.scored_prompt(self._table, answer.generation, answer.prompt.text)
+                prompt = logprobs.scored_prompt(
+                    self._token_table, answer.generation, answer.prompt.text
+                )
                 scored = prompt + scored
 
         offset = self._text_offsets.get(delta.choice, 0)
         self._text_offsets[delta.choice] = offset + sum(len(token.text) for token in scored)
         if answer.request.logprobs is None:
             return {"text": text}
-        return {"text": text, "logprobs": logprobs.of_completion(self._table, scored, offset)}
+        return {"text": text, "logprobs": logprobs.of_completion(self._token_table, scored, offset)}
 
     def _has_begun(self, choice_index: int) -> bool:
         return choice_index in self._text_offsets
@@ -217,7 +219,7 @@ class ChatReply(Reply):
         if parts.calls and delta.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"
         if answer.request.logprobs is not None:
-            fields["logprobs"] = logprobs.of_chat(self._table, delta.scored)
+            fields["logprobs"] = logprobs.of_chat(self._token_table, delta.scored)
         return fields
 
     def _message_fields(self, parts: Parts, *, is_streamed: bool) -> Json:

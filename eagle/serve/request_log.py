@@ -35,10 +35,10 @@ _log = logging.getLogger(__name__)
 class RequestLog:
     """The answer file of a server. The caller must hold the file's lock, from `exclusive`."""
 
-    def __init__(self, path: Path, method: Method, name: str, options: ServeOptions) -> None:
+    def __init__(self, path: Path, method: Method, model_name: str, options: ServeOptions) -> None:
         require(not path.is_dir(), f"--answer-file {path} is a folder")
         run = Run(
-            method, path, name, batch_size=options.batch_size, trace_trees=options.trace_trees
+            method, path, model_name, batch_size=options.batch_size, trace_trees=options.trace_trees
         )
         server_options = {"served": True, "temperature": options.sampling.temperature}
         self._file = replace(run.file, options=run.file.options | server_options)
@@ -77,7 +77,8 @@ class RequestLog:
         run_fields = self._current_environment()
         for prompt_index, answers in enumerate(job.choices_by_prompt):
             question_id = job.id if len(job.prompts) == 1 else f"{job.id}-{prompt_index}"
-            asked = Asked(question_id, category, Script.of([job.prompts[prompt_index].text]))
+            conversation = Script.of(turns=[job.prompts[prompt_index].text])
+            asked = Asked(question_id, category, conversation)
             choices = [self._choice_record(index, answer) for index, answer in enumerate(answers)]
             self._queue_line(self._file.line(asked, choices, run_fields))
         self.flush()
@@ -122,6 +123,8 @@ class RequestLog:
 
     def _queue_line(self, line: Line) -> None:
         """Queue a line for `flush`, or count it as lost if too much is already waiting."""
+        # `fault` is set if the last write failed. Otherwise the next `flush` is expected to write
+        # this line, so it does not count against the limit.
         if self.fault:
             self._unwritten_bytes += len(json.dumps(line))
         if self._unwritten_bytes > MAX_UNWRITTEN_BYTES:

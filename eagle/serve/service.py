@@ -70,11 +70,12 @@ class Service:
             options.batch_size,
             limits=replace(models.pool_limits, prefixes=MAX_PREFIXES),
             prefill_chunk=options.prefill_chunk,
-            retries=(Exception,),
+            retries=(Exception,),  # After any error in a batch, each request is retried alone.
             records_failures=True,
             traces=options.trace_trees,
             learns="while_idle",
         )
+        # `teaching` runs the thread in which a head learns, with --adapt.
         resources.callback(engine.teaching.close)
         self.worker = Worker(engine, options, self.metrics, self.log)
         self.metrics.watch(engine)
@@ -99,6 +100,8 @@ class Service:
         """
         sampling = body.sampling()
         prompts = self._tokenize_prompts(body, has_schema="json_schema" in sampling)
+        # `needs_inputs` marks a target such as T5, which reads the prompt as a source text. It does
+        # not predict the prompt's tokens, so it cannot score them.
         require(
             not (body.scores_prompt and self.method.models.target.needs_inputs),
             "this target gives no log-probabilities for its input, so echo cannot go with logprobs",
@@ -119,6 +122,7 @@ class Service:
         for prompt, request in zip(prompts, requests, strict=True):
             request = _with_body_settings(request, body)
             if self._is_private(body):
+                # If the prompt continues an earlier turn, it may reuse the cache of that turn.
                 earlier_text = self._exchanges.continued_by(body, prompt.text, request, client)
                 request = replace(
                     request, cache_salt=private_salt, earlier_text=earlier_text, is_private=True
@@ -244,9 +248,9 @@ def _build_method(models: Models, options: ServeOptions) -> Method:
         # new answers must be too.
         sampling = models.sampling_to_resume(sampling, options.answer_file)
 
-    # Any request may sample, even if the server's default is greedy. Some acceptance rules work
-    # with fewer kinds of tree when sampling. For those rules the method is built at temperature 1,
-    # so that its tree also suits the requests that sample.
+    # Any request may sample, even if the server's default is greedy. A rule is exact if it gives
+    # the same tokens as plain decoding. A rule that is not exact when sampling works with fewer
+    # kinds of tree. Its method is built at temperature 1, so that the tree suits sampling too.
     is_exact_when_sampling = build_rule(sampling).is_exact(Sampler(temperature=1))
     if not is_exact_when_sampling and sampling.temperature == 0:
         sampling = replace(sampling, temperature=1)

@@ -45,7 +45,7 @@ class TokenPrompt(Sequence[int]):
 
     @property
     def user_tokens(self) -> Sequence[int]:
-        """The tokens that the user gave: `inputs.source_tokens`, or `tokens` without `inputs`."""
+        """The tokens that the user gave. If there are `inputs`, they hold those tokens."""
         if self.inputs is None:
             return self.tokens
         return self.inputs.source_tokens

@@ -4,8 +4,9 @@ A checkpoint's configs do not always list the token with which its answers end. 
 that token, because it writes it after every answer.
 
 A *tag* is a text in brackets, such as `<think>` or `[INST]`. The *header* is the text that opens an
-assistant's turn, such as `<|im_start|>assistant`. `template.marks` holds the texts that the
-template writes around an answer after that header. A *piece* is a tag, a word or a character.
+assistant's turn, such as `<|im_start|>assistant`. `template.marks` holds the rest of the turn's
+markup, such as `<think>` before a thought and `<|im_end|>` after the answer. A *piece* is a tag, a
+word or a character.
 """
 
 from collections.abc import Collection
@@ -30,9 +31,10 @@ def turn_end_ids(template: Template, eos_token_ids: Collection[int]) -> frozense
 
     end_ids = set()
     for following_tokens in (after_last_answer, after_earlier_answer):
-        # The first tag after an answer is normally an end token. The exception is when these
-        # tokens include an EOS that the template also writes after earlier answers. The model is
-        # then left to write until that EOS, as it is in transformers.
+        # The first of `following_tokens` normally ends the answer. But if they include an EOS, as
+        # in `<|END_RESPONSE|><EOS>`, the model is left to write until that EOS, as in transformers.
+        # An EOS that follows only the last answer does not count: it ends the whole conversation,
+        # so the model may not write it after a turn.
         reaches_eos = eos_after_earlier_answer.intersection(following_tokens)
         if following_tokens and not reaches_eos:
             end_ids.add(following_tokens[0])

@@ -76,7 +76,7 @@ def _repair_torn_end(path: Path) -> None:
         last_line = contents[last_line_start:].rstrip(b"\0\r\n")
 
     if _is_valid_json(last_line):
-        # The last record is complete, and the crash left only zero bytes after it.
+        # The last record is complete, and the crash left only NUL bytes after it.
         os.truncate(path, last_line_start + len(last_line))
         return
 

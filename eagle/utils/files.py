@@ -159,6 +159,7 @@ def _remove_if_abandoned(scratch: Path) -> None:
     # Three cases raise an OSError, and in each the folder must be left alone: a writer holds the
     # lock, another user owns the folder, or its writer has just finished and removed it.
     with suppress(OSError):
+        # This release's writers always use a folder, so a bare file was left by an earlier release.
         if scratch.is_file():
             scratch.unlink()
             return

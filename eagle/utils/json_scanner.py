@@ -21,7 +21,7 @@ TOO_DEEP = f"nested deeper than {MAX_NESTING} levels"
 # A byte-order mark is skipped like a space, because joining files can leave one in the middle.
 _NOT_A_SPACE = re.compile(r"[^\s\ufeff]")
 _NEWLINE_BEFORE_A_RECORD = re.compile(r"\n\ufeff?\{")
-_LEFT_BY_A_CRASH = " \t\n\0" + UNDECODABLE  # A crash may leave zero bytes, or half a character.
+_LEFT_BY_A_CRASH = " \t\n\0" + UNDECODABLE  # A crash may leave NULs, or half a character.
 
 _JSON_WORDS = ("true", "false", "null", "NaN", "Infinity", "-Infinity")
 # A number at the end of the buffer may be unfinished. This matches what follows its last digit:
@@ -150,10 +150,10 @@ class JsonScanner:
         return skipped_text
 
     def _is_cut_short(self, last_text: str) -> bool:
-        """Say whether `last_text`, the undecodable end of the file, looks like a crash's work.
+        """Say whether `last_text`, the undecodable end of the file, was left by a crash.
 
-        It does if it is a valid object that is cut short, or if it holds only zero bytes and the
-        like.
+        A crash during a write leaves the start of a valid object, or nothing but NUL characters,
+        white space and bytes that do not decode.
         """
         written_text = last_text.rstrip(_LEFT_BY_A_CRASH)
         if not written_text:

@@ -1,8 +1,8 @@
 """Read JSON and JSON Lines one record at a time, and name the place of every mistake.
 
-A record's place is a text for messages, such as "data.jsonl, line 3" or "data.json, item 3". A
-record that cannot be read is yielded as a ValueError in place of its value. Each caller can then
-choose whether to skip it or to stop.
+A record's place is a string for error messages, like "data.jsonl, line 3" or "data.json, item 3".
+A record that cannot be read is yielded as a ValueError in place of its value. Each caller can
+then choose whether to skip it or to stop.
 """
 
 import json
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 MAX_RECORD = 256 * 1024**2  # One record may have this many characters.
 _BLOCK = 1024**2  # This many characters are read from a file at once.
+# A fault in a decoded value is invalid Unicode, too deep a nesting, or a duplicate key. Numbers and
+# nulls can have none of these, so `_find_fault` skips them.
 _TYPES_WITHOUT_FAULTS = {int, float, type(None)}
 
 
@@ -76,7 +78,7 @@ def stream_json(path: Path) -> Iterator[tuple[str, Any]]:
                 items: Iterable[Any] = scanner.read_array_items()
             else:
                 value = scanner.read_value()
-                if is_array_file:
+                if is_array_file:  # This value comes after the array's closing bracket.
                     _raise_if_fault(value, where)
                 if not isinstance(value, list):
                     yield where, _value_or_fault(value)
