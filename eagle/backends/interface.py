@@ -55,7 +55,10 @@ class TunableDecoder(Decoder, Protocol):
 
     @property
     def has_elementwise_ops(self) -> bool:
-        """Whether the layers use `ops`. The layers of a transformers model do not."""
+        """Whether `use_ops` can replace the layers' norms, activations and rotations.
+
+        The layers of a transformers model compute those themselves, so for them it is False.
+        """
 
     @property
     def may_have_experts(self) -> bool:
@@ -111,9 +114,9 @@ class Tracer(Mix, Protocol):
     def advance_states(self, recurrent: Recurrent, moves: Tensor, shape: ScanShape) -> None:
         """Update the recurrent states with the tokens that were accepted.
 
-        Each row of `moves` says which of the verified tokens are applied to which state, in the
-        layout that `Recurrent.advance` describes. This method replaces that one, so that the update
-        uses the same arithmetic as the compiled programs.
+        Use this in place of `Recurrent.advance`, so that the update has the same arithmetic as the
+        compiled programs. `moves` has one row for each accepted path, which names the path's tokens
+        and the state to update. `Recurrent.advance` describes the layout.
         """
 
 
@@ -197,6 +200,9 @@ class Backend(ABC):
 
         `make gpu-check` fails if one of them is not in use. The name "triton trees" stands for the
         operations of `checked_tree_ops`.
+
+        `has_elementwise_ops` says whether the model's layers can use a back end's elementwise
+        kernels, such as its norms. If they cannot, the path with those kernels is left out.
         """
 
     @abstractmethod

@@ -103,12 +103,15 @@ def with_float32_arithmetic() -> AbstractContextManager[object]:
 
 
 class _Widening(TorchDispatchMode):
-    """Converts the half-precision arguments of every operator to float32, except those of views."""
+    """Converts each operator's half-precision arguments to float32.
+
+    View operators are left alone, because their result must share its input's memory.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:
             kwargs = {}
-        # A view reads no numbers. ATen counts `to` as a view, although it may convert them.
+        # ATen counts `to` as a view operator, but it may convert to half precision.
         if not func.is_view or func.overloadpacket is torch.ops.aten.to:
             args, kwargs = tree_map(_widened, (args, kwargs))
         return func(*args, **kwargs)

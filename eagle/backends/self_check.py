@@ -45,7 +45,8 @@ def speed_up(
         # could depend on the tree that it is verified in.
         is_required = is_quantized and path.name == "fused"
         require(not is_required, f"--quantize needs fused layers, but {fault}")
-        decoder.step_downs.add(path.description, fault)
+        # This warns that the decoder will run without the path, and records why.
+        decoder.step_downs.add(without=path.description, cause=fault)
 
 
 def _try_path(decoder: TunableDecoder, path: FastPath, check: "_SelfCheck") -> str | None:
@@ -71,9 +72,9 @@ class _SelfCheck:
 
     In a mixture of experts, a path that only rounds differently may send a token to another expert,
     which would look like a fault. So the routers' choices are held fixed. That is impossible if the
-    forward pass is *fused* into one compiled program, because the routing is compiled in. A fused
-    program instead gets a second trial, on other tokens. That is enough, because it computes in
-    float32, where near ties are rare.
+    forward pass is *fused* into one compiled program, because the routing is compiled in. So if a
+    fused program fails, it is retried with different tokens, and passes if the retry does. One
+    retry is enough, because the program computes in float32, where two experts rarely tie.
     """
 
     def __init__(
@@ -98,7 +99,7 @@ class _SelfCheck:
     def fault(self) -> str | None:
         """Describe how the decoder's logits differ from the reference's, or return None.
 
-        Each trial compares them on other tokens. One trial that agrees is enough, because a trial
+        Each trial uses different tokens. A single trial that agrees is enough, because a trial
         can fail by chance if two experts nearly tie. If all fail, the last fault is returned.
         """
         for trial, reference in enumerate(self._references):
@@ -117,7 +118,7 @@ class _SelfCheck:
 def _trial_logits(decoder: TunableDecoder, nodes: int, trial: int) -> Tensor:
     """Prefill two prompts of different lengths, and verify a tree of `nodes` nodes after each.
 
-    Return the logits of both passes as [tokens, vocab]. Each value of `trial` gives other tokens.
+    Return the logits of both passes as [tokens, vocab]. The input tokens vary with `trial`.
     """
     rows = len(_PROMPT_LENGTHS)
     longest = max(_PROMPT_LENGTHS)

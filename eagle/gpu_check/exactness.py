@@ -62,7 +62,7 @@ CASES = {
     "eager, batched": Case({"graphs": False}),
     "graphs": Case(rows=1),
     "graphs, batched": Case(),
-    "graphs, plain": Case(draft=DraftOptions("none")),
+    "graphs, plain": Case(draft=DraftOptions(drafter="none")),
     "graphs, static tree": Case(draft=DraftOptions(tree="static")),
     "graphs, automatic tree": Case(draft=DraftOptions(), rows=1),
     "graphs, merged drafters": Case(draft=DraftOptions("eagle+lookup", tree="dynamic", nodes=20)),

@@ -82,10 +82,12 @@ class SpeedTest:
         self._decoder = decoder
 
         self._speculations = self._make_speculations()
-        stops = Stops(shape.rope.positions)
+        stops = Stops(context_length=shape.rope.positions)
         capture = placement.backend.new_graph_capture()
         graphs = None if capture is None else Graphs(capture)
-        self._plain_engine = Engine(decoder, None, ExactRule(), stops, graphs=graphs)
+        self._plain_engine = Engine(
+            decoder, speculation=None, rule=ExactRule(), stops=stops, graphs=graphs
+        )
 
         with torch.device(placement.device):
             hf_config = AutoConfig.for_model(**fields, eos_token_id=None)

@@ -169,7 +169,7 @@ def write_features(models: Models, folder: Path, taps: Sequence[int] = _TAPS) ->
 def _sample_texts(models: Models) -> Tensor:
     """Return random prompts together with the target's sampled answers, as [texts, tokens]."""
     sampling = SamplingOptions(_ANSWER_TOKENS, temperature=0.7)
-    method = Method(models, DraftOptions("none"), sampling)
+    method = Method(models, DraftOptions(drafter="none"), sampling)
     vocab_size = models.target.shape.vocab_size
     prompts = random_prompts([_PROMPT_TOKENS] * _NUM_TEXTS, seed=0, vocab_size=vocab_size)
 

@@ -31,9 +31,8 @@ from eagle.train.options import Hyperparameters
 from eagle.train.teacher import Teacher
 
 LENGTHS = (4096, 2048, 1024, 1024)  # Conversations of these lengths are packed into one pass.
-PEAK_MATRIX_SIZE = (
-    8192  # The GPU's peak FLOP/s is measured by multiplying square matrices of this size.
-)
+# The GPU's peak FLOP/s is measured by multiplying square matrices of this size.
+PEAK_MATRIX_SIZE = 8192
 _LEVELS = 7
 _REPEATS = 3
 _LEARNING_RATE = 1e-5
@@ -49,6 +48,7 @@ class TrainingTest:
         with torch.device("meta"):
             self._network = LlamaNetwork(shape)
         num_target_weights = _count_weights(self._network.layers)
+        # With `plain`, the target runs in ordinary torch, without the optimized kernels.
         randomize(self._network, Placement.on(device, torch.bfloat16, plain=True))
         self._target = TunedDecoder(self._network)
 
@@ -63,7 +63,11 @@ class TrainingTest:
         self._optimizer = self._start_optimizer(head.to(device))
         self._batcher = Batcher(shape.hidden_size, device)
         self._samples = [
-            Sample("", torch.randint(draft_vocab_size, (length,)), torch.ones(length).bool())
+            Sample(
+                location="",
+                tokens=torch.randint(draft_vocab_size, (length,)),
+                answered=torch.ones(length).bool(),
+            )
             for length in LENGTHS
         ]
         self._flops = _flops_per_step(head, num_target_weights)
@@ -110,7 +114,9 @@ class TrainingTest:
         unroller = Unroller(embeddings, teacher, draft_ids, self._packing)
 
         feature_width = (len(self._taps) + 1) * config.target_hidden_size
-        feature_statistics = FeatureStatistics(torch.randn(8, feature_width), torch.ones(()))
+        # The statistics do not affect a step's time, so a few random tokens' features will do.
+        dummy_features = torch.randn(8, feature_width)
+        feature_statistics = FeatureStatistics(dummy_features, embedding_rms=torch.ones(()))
         settings = Hyperparameters(
             unroll=_LEVELS, feature_weight=0.0, train_lm_head=True, bf16=True, optimizer="adamw"
         )
@@ -126,8 +132,8 @@ class TrainingTest:
         return self._target.forward(batch).features[0].split(LENGTHS)
 
     def _step(self) -> None:
-        scale = self._batcher.scale_for(self._samples)
-        batch = self._batcher.batch(self._samples, self._features(), scale)
+        loss_scale = self._batcher.scale_for(self._samples)
+        batch = self._batcher.batch(self._samples, self._features(), loss_scale)
         self._optimizer.step([batch], _LEARNING_RATE)
 
 

@@ -40,19 +40,21 @@ class BestHead:
     def __init__(self, setup: Setup, progress: Progress, identity: dict[str, Any]) -> None:
         self._setup = setup
         self._progress = progress
-        self._identity = identity
+        self._run_identity = identity
         self._folder = setup.work_dir / "best"
         self._measures_tau = bool(setup.held_out) and setup.settings.eval_prompts != 0
 
     def offer(self, head: Head, step: int) -> dict[str, Any]:
-        """Keep `head` if it is the best so far, and return its `tau` and `n_alpha` for the log.
+        """Keep `head` if it is the best so far, and return its held-out metrics for the log.
 
+        The metrics are `tau`, and the acceptance rate at each level of the draft, `n_alpha`.
         If the run measures no tau, the latest head is always kept, and the result is empty.
         """
         setup = self._setup
         candidate = setup.work_dir / "latest"
-        identity = without_paths(self._identity)
-        setup.save(candidate, head, setup.settings.save_dtype, training=identity, step=step)
+        # The head's config records the run that trained it, and the step.
+        run_identity = without_paths(self._run_identity)
+        setup.save(candidate, head, setup.settings.save_dtype, training=run_identity, step=step)
 
         acceptance = measure_acceptance(setup, candidate) if self._measures_tau else None
         if acceptance and step == 0:
@@ -109,6 +111,7 @@ class BestHead:
 
         progress = self._progress
         if progress.best_step == 0:
+            # The starting head is kept, because no gain in tau exceeded its own sampling error.
             _log.warning("no step beat the starting head's tau beyond the noise, so it is kept")
         if progress.first_tau and progress.best_tau:
             gain = progress.best_tau / progress.first_tau - 1

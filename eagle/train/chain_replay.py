@@ -68,6 +68,8 @@ def replay_chain(accepted_from: Tensor, in_answer: Sequence[bool], levels: int) 
             total_emitted += emitted
             column += emitted
 
+    # The acceptance rate at each level is `alpha / alpha_num`: the number of rounds that accepted
+    # a draft at that level, divided by the number that checked one.
     return Totals(
         new_tokens=total_emitted,
         wall_time=None,

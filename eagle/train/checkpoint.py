@@ -127,7 +127,8 @@ def read_checkpoint(setup: Setup, optimizer: HeadOptimizer) -> Checkpoint | None
     if not path.exists():
         return None
     require_undamaged(path)
-    with torch.serialization.safe_globals(_definitions_given_as_objects(setup)):
+    # The file may refer to a head or a loss that was passed in as a Python object, not by name.
+    with torch.serialization.safe_globals(_plugins_allowed_in_checkpoint(setup)):
         contents = load_weights_only(path)
     version = contents.get("format_version") if isinstance(contents, dict) else None
     require(
@@ -135,10 +136,10 @@ def read_checkpoint(setup: Setup, optimizer: HeadOptimizer) -> Checkpoint | None
         f"{path} is in a checkpoint format that this version cannot read; upgrade eagle-tree",
     )
 
-    stored = migrations.training_options(contents["identity"])
-    _keep_stored_defaults(setup, stored)
-    passes_per_step = _passes_for_the_same_batch(setup, optimizer, stored, contents)
-    changes = _forbidden_changes(setup, optimizer, stored, passes_per_step)
+    stored_identity = migrations.training_options(contents["identity"])
+    _keep_stored_defaults(setup, stored_identity)
+    passes_per_step = _passes_for_the_same_batch(setup, optimizer, stored_identity, contents)
+    changes = _forbidden_changes(setup, optimizer, stored_identity, passes_per_step)
 
     # The data's digest covers its loss masks, so it also changes if a release corrects those. If
     # the older release's way of reading gives the stored digest, the data itself has not changed.
@@ -169,19 +170,22 @@ def read_checkpoint(setup: Setup, optimizer: HeadOptimizer) -> Checkpoint | None
     )
 
 
-def _keep_stored_defaults(setup: Setup, stored: Mapping[str, Any]) -> None:
+def _keep_stored_defaults(setup: Setup, stored_identity: Mapping[str, Any]) -> None:
     """Give `setup` the run's stored value of each option whose default has changed."""
     for name in _OPTIONS_WITH_CHANGED_DEFAULTS:
         is_given = getattr(setup.options.training, name) is not None
         # `--eval-text decoded` needs the whole target in this process. So it cannot be kept if the
         # resumed run uses a server or a sharded target.
-        is_impossible = stored[name] == "decoded" and not setup.options.runs_target
+        is_impossible = stored_identity[name] == "decoded" and not setup.options.runs_target
         if not is_given and not is_impossible:
-            setup.settings = replace(setup.settings, **{name: stored[name]})
+            setup.settings = replace(setup.settings, **{name: stored_identity[name]})
 
 
 def _passes_for_the_same_batch(
-    setup: Setup, optimizer: HeadOptimizer, stored: Mapping[str, Any], contents: Mapping[str, Any]
+    setup: Setup,
+    optimizer: HeadOptimizer,
+    stored_identity: Mapping[str, Any],
+    checkpoint_contents: Mapping[str, Any],
 ) -> int | None:
     """Return the forward passes per step that keep the run's global batch size, or None.
 
@@ -190,13 +194,13 @@ def _passes_for_the_same_batch(
     same global batch with the present ranks. Otherwise the result is None.
     """
     settings = setup.settings
-    stored_passes = contents.get("passes")
+    stored_passes = checkpoint_contents.get("passes")
     if stored_passes is None:  # Earlier releases did not store this number.
-        stored_passes = stored["gradient_accumulation_steps"] * stored["ranks"]
+        stored_passes = stored_identity["gradient_accumulation_steps"] * stored_identity["ranks"]
 
     if (
-        settings.batch_size == stored["batch_size"]
-        and settings.gradient_accumulation_steps == stored["gradient_accumulation_steps"]
+        settings.batch_size == stored_identity["batch_size"]
+        and settings.gradient_accumulation_steps == stored_identity["gradient_accumulation_steps"]
     ):
         return int(stored_passes)
 
@@ -204,11 +208,13 @@ def _passes_for_the_same_batch(
     if settings.batch_tokens:  # Passes are then filled by tokens, so `batch_size` plays no part.
         is_same_batch = passes == stored_passes
     else:
-        is_same_batch = passes * settings.batch_size == stored_passes * stored["batch_size"]
+        is_same_batch = (
+            passes * settings.batch_size == stored_passes * stored_identity["batch_size"]
+        )
     return passes if is_same_batch else None
 
 
-def _definitions_given_as_objects(setup: Setup) -> list[Any]:
+def _plugins_allowed_in_checkpoint(setup: Setup) -> list[Any]:
     """List the classes and functions that a checkpoint of this run may refer to.
 
     Some checkpoints of formats 1 and 2 hold a reference to a head or a loss that was given as a
@@ -223,17 +229,20 @@ def _definitions_given_as_objects(setup: Setup) -> list[Any]:
 
 
 def _forbidden_changes(
-    setup: Setup, optimizer: HeadOptimizer, stored: dict[str, Any], passes_per_step: int | None
+    setup: Setup,
+    optimizer: HeadOptimizer,
+    stored_identity: dict[str, Any],
+    passes_per_step: int | None,
 ) -> list[str]:
     """Return the keys of the run's identity that have changed in a way that rules out resuming."""
-    changes = list(changed_keys(stored, identity_of(setup, optimizer)))
+    changes = list(changed_keys(stored_identity, identity_of(setup, optimizer)))
     if passes_per_step is None:  # The global batch has changed, so no change is excused.
         return changes
 
     allowed_keys = list(_DIVISION_KEYS)
     # The run's length may change too, but only if it does not get shorter.
     order = Order(setup.training, setup.settings, passes_per_step)
-    stored_steps = order.total_steps(stored["epochs"], stored["max_steps"])
+    stored_steps = order.total_steps(stored_identity["epochs"], stored_identity["max_steps"])
     if order.total_steps(setup.settings.epochs, setup.settings.max_steps) >= stored_steps:
         allowed_keys += _LENGTH_KEYS
     return [key for key in changes if key not in allowed_keys]

@@ -86,11 +86,11 @@ class ChunkedLoss:
         *,
         scores_all_levels: bool = False,
     ) -> tuple[Tensor, TokenScores]:
-        """Return the summed loss, and the scores of each entry.
+        """Return the total loss, and each entry's token loss, total variation and correctness.
 
-        The loss has gradients for `drafts.readouts` and for `output_matrices`, which is
-        [1 or levels, vocab, width]. A loss whose factor is 0 is computed only at the first level,
-        for the log, unless `scores_all_levels` is set.
+        The total has gradients for `drafts.readouts` and for `output_matrices`, which is
+        [1 or levels, vocab, width]. A term whose weight in `self.factors` is 0 is computed only for
+        the log, and only at the first level unless `scores_all_levels` is set.
         """
         gradients = _Gradients(drafts.readouts, output_matrices)
         weights = targets.weights
@@ -135,8 +135,7 @@ class ChunkedLoss:
         """Write every level's results for the columns of `chunk` into `scores` and `gradients`."""
         # The target's side is computed once, because all levels of a column share it.
         target_logits = targets.teacher(targets.features[chunk]).float()
-        # `first_largest` is an argmax. `may_read` lets it use NumPy, which is faster on a CPU.
-        target_best = first_largest(target_logits, may_read=True)
+        target_best = _argmax(target_logits)
         has_closed_form = self._has_closed_form
         # The closed form reads the target's probabilities, and a loss function reads its logits.
         target = target_logits.softmax(-1) if has_closed_form else target_logits
@@ -145,7 +144,7 @@ class ChunkedLoss:
         for level, active in active_entries(drafts, chunk):
             readouts = drafts.readouts[level, chunk][active]
             draft_logits = F.linear(readouts, of_level(output_matrices, level)).float()
-            is_correct = first_largest(draft_logits, may_read=True) == target_best[active]
+            is_correct = _argmax(draft_logits) == target_best[active]
             scores.is_correct[level, chunk][active] = is_correct.float()
 
             needs = _Needs(
@@ -168,6 +167,12 @@ class ChunkedLoss:
                     losses.logit_gradient, level, readouts, weights
                 )
                 gradients.of_readouts[level, chunk][active] = readout_gradient
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    # `may_read` allows reading the tensor's values as a NumPy array, whose argmax is faster on a
+    # CPU than torch's.
+    return first_largest(logits, may_read=True)
 
 
 class _Needs(NamedTuple):

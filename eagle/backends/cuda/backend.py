@@ -56,8 +56,9 @@ class CudaBackend(ReferenceBackend):
         """Name the fast paths that `make gpu-check` expects to find in use on any working GPU.
 
         Only Triton's are named, because graphs, flash-attn and flex attention are checked
-        separately. `triton_attention` is never set without `triton`, so one test covers both.
+        separately.
         """
+        # No choice of options sets `triton_attention` without `triton`, so only one is read here.
         if not self.triton_attention:
             return set()
         paths = {"triton attention", "triton trees"}
@@ -108,8 +109,8 @@ def _use_triton_attention(decoder: TunableDecoder) -> None:
 def _checked_triton_tree_ops(trial: TreeTrial, device: torch.device) -> tuple[TreeOps, StepDowns]:
     """Return Triton's tree operations if they grow the same tree as the plain ones.
 
-    Otherwise return the plain operations, with the reason in the `StepDowns`. The result is cached,
-    so each device is checked once, however many drafters ask.
+    Otherwise return the plain operations. The `StepDowns` records that fallback and its reason. The
+    result is cached, so each device is checked once, however many drafters ask.
     """
     step_downs = StepDowns("the drafter")
     try:
@@ -123,5 +124,5 @@ def _checked_triton_tree_ops(trial: TreeTrial, device: torch.device) -> tuple[Tr
     except Exception as error:  # A compiler may raise any error.
         fault = first_line(error)
 
-    step_downs.add("the Triton kernels of a tree", fault)
+    step_downs.add(without="the Triton kernels of a tree", cause=fault)
     return PLAIN_TREE_OPS, step_downs

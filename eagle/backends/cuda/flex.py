@@ -99,6 +99,7 @@ class FlexAttention:
             self._step_down(signature, fault)
 
     def _step_down(self, signature: Signature, cause: str) -> None:
+        """Stop using flex attention for `signature`. Warn of that, and record the `cause`."""
         self._kernels[signature] = None
         dtype = str(signature.dtype).removeprefix("torch.")
         self.step_downs.add(f"flex attention for {dtype} heads of {signature.head_dim}", cause)
@@ -151,7 +152,7 @@ def block_mask(
     padding_bounds = bounds[:, -1:].expand(-1, _padding(bounds.shape[1]))
     bounds = torch.cat([bounds, padding_bounds], 1)
 
-    # Every set of draft keys has the same places, so that one range covers all the sets.
+    # Every set of draft keys has the same places, so that a single range covers all the sets.
     context_places = torch.arange(context_length, device="cpu")
     draft_places = torch.arange(context_length, context_length + bounds.shape[1], device="cpu")
     places = torch.cat([context_places] + [draft_places] * draft_sets)

@@ -38,7 +38,7 @@ class CudaHardware(Hardware):
     label = "GPU"
     is_asynchronous = True
     has_own_memory = True
-    has_full_float32 = False
+    has_full_float32 = False  # Some kernels round float32 numbers to fewer bits, as TF32 does.
     trains_in_half_precision = True
     runtime_bytes = 1e9  # Most of this is CUDA's context.
     # The KV cache takes only this share of the memory. While the cache grows, its old and new

@@ -23,8 +23,10 @@ class TritonAttention(CachedAttention):
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if query.shape[2] > _MAX_TOKENS:
             return super().__call__(layer, query, key, value)
-        tensor, plane = self.cache.place_of(layer)
-        pages = tensor[:, plane : plane + 2]
+        # Several layers share one tensor of the cache. Along its axis 1, this layer's keys are at
+        # `key_index`, and its values come next.
+        tensor, key_index = self.cache.place_of(layer)
+        pages = tensor[:, key_index : key_index + 2]
         shape = self.cache.layers.shapes[layer]
         return tree_attention(
             query,

@@ -33,7 +33,7 @@ class ReferenceBackend(Backend):
         return plain_linear(weight, bias, dtype)
 
     def pack_rounded(self, weight: Tensor) -> PackedLinear:
-        return self.pack_linear(weight, None, weight.dtype, "none")
+        return self.pack_linear(weight, bias=None, dtype=weight.dtype, precision="none")
 
     def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
         return [TORCH_COMPILE] if self.torch_compile and decoder.has_elementwise_ops else []

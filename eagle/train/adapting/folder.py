@@ -124,7 +124,8 @@ class AdaptFolder:
 
     def _read_state(self, path: Path) -> dict[str, Any]:
         """Return the folder's stored state. Raise unless --adapt wrote it for this target."""
-        # An empty folder has been given a head by now. So one without a config holds other files.
+        # `__init__` has already put a head into an empty folder. So a folder without a config must
+        # hold unrelated files.
         require((path / "config.json").is_file(), f"--adapt {path} is in use; give a new folder")
         provenance = read_config(path / "config.json").get(OWN_KEY)
         if not isinstance(provenance, dict) or not isinstance(provenance.get(_STATE_KEY), dict):

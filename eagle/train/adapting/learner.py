@@ -71,8 +71,8 @@ class AdaptingHead(Learner):
         return len(self.traffic.unseen) >= MIN_UNSEEN_ANSWERS
 
     def learn(self) -> None:
-        # `share` fits the number of threads to the free cores. If another process is busy, threads
-        # that shared a core would wait for each other at every step.
+        # Use only as many threads as there are free cores. Otherwise several threads would run on
+        # one core, and would wait for each other at every step.
         with self._models.cores.share():
             self._test_and_train()
 
@@ -91,8 +91,11 @@ class AdaptingHead(Learner):
             candidate = None
         self._choose_head(candidate, new_examples)
 
+        # The test is over, so the new examples join the older ones that may be trained on.
+        # `mark_as_seen` returns them all.
         all_examples = self.traffic.mark_as_seen(new_examples)
         if student is None:
+            # No drafter is loaded for as long as the head in use still has random weights.
             is_untrained = self.in_use.drafter is None
             stored = self._folder.open_head_in_use()
             student = Student(self._models, stored, new_examples, is_untrained=is_untrained)
@@ -173,8 +176,10 @@ class AdaptingHead(Learner):
         unroller = replace(unroller, teacher=unroller.teacher.to(placement.dtype))
 
         head = self._start_head.kind.empty(files.config)
-        plain_placement = Placement.on(placement.device, placement.dtype, plain=True)
-        load_frozen(head, files.weights.__getitem__, plain_placement, pack=False)
+        # The unroller runs the head in ordinary torch, as training does. So, unlike a drafter's,
+        # these weights are neither quantized nor packed into a kernel's layout.
+        plain_torch = Placement.on(placement.device, placement.dtype, plain=True)
+        load_frozen(head, files.weights.__getitem__, plain_torch, pack=False)
         head.eval()
         # The head now looks up the embeddings of any special tokens that it needs, such as a mask.
         head.read_embeddings(unroller.embeddings.__getitem__)

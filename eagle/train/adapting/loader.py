@@ -50,12 +50,14 @@ class AdaptingLoader(DrafterLoader):
 
         head = self._folder.open_head_in_use()
         self.name = head.kind.cls.drafter_name
+        # A start head without an `origin` has random weights, so it cannot draft until it learns.
         self.starts_empty = self._folder.origin is None
         self.vocab_size = head.config.draft_vocab_size
         self.levels = head.config.levels if head.config.levels else MAX_LEVELS
         self.trained_length = head.trained_length
         self._taps = head.config.taps_in(models.target.shape)
-        self._choose_precision("int8")
+        # This follows --quantize-drafter. If that asks for the fastest precision, int8 is used.
+        self._choose_precision(fastest="int8")
 
     @classmethod
     def open(cls, name: str, models: Models, options: DraftOptions) -> Self:
@@ -118,7 +120,9 @@ class AdaptingLoader(DrafterLoader):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             head = kind.cls(kind.parse_config(fields, "the new head"))
-        files = HeadFiles(head.config, fields, stored_tensors(head), torch.arange(vocab_size))
+        # The lowest token ids are a placeholder, until training chooses the draft vocabulary.
+        draft_vocabulary = torch.arange(vocab_size)
+        files = HeadFiles(head.config, fields, stored_tensors(head), draft_vocabulary)
         return StartHead(kind, files, origin=None)
 
     @classmethod

@@ -101,7 +101,7 @@ class Student:
             batch = self._batcher.batch(
                 samples,
                 [example.features for example in examples],
-                scale=self._batcher.scale_for(samples),
+                scale=self._batcher.scale_for(samples),  # This makes the loss a mean over tokens.
                 vocabulary=vocabulary.sample(_SETTINGS.loss_vocab_size, samples, seed),
                 seed=seed,
             )

@@ -1,4 +1,8 @@
-"""Keep the recent answers and their features, within a budget of tokens."""
+"""Keep the recent answers and their features for --adapt, within a budget of tokens.
+
+Each answer is first used to *test* the heads, that is, to compare a newly trained head with the
+head in use. Until then the answer is *unseen*. Afterwards it is *seen*, and may be trained on.
+"""
 
 import threading
 from collections import deque
@@ -36,7 +40,8 @@ class Traffic:
         self.seen = deque[Example]()
         self._max_tokens = max_tokens
         self._max_unseen_tokens = max_tokens // 2
-        # Texts are cut so that `unseen` can always hold the `MIN_UNSEEN_ANSWERS` that a test needs.
+        # Comparing heads needs `MIN_UNSEEN_ANSWERS` answers that none has trained on. Texts are cut
+        # so that this many always fit in `unseen`.
         self._max_text_tokens = min(_MAX_TEXT_TOKENS, self._max_unseen_tokens // MIN_UNSEEN_ANSWERS)
         self._num_added = 0
         self._lock = threading.Lock()  # The engine adds answers while another thread learns.
@@ -64,7 +69,10 @@ class Traffic:
         return examples
 
     def mark_as_seen(self, examples: list[Example]) -> list[Example]:
-        """Add `examples` to `seen` after a test. Return all of `seen`, which may be trained on."""
+        """Add `examples` to `seen`, once the heads have been compared on them.
+
+        Return every answer in `seen`. All of those may be trained on.
+        """
         with self._lock:
             self.seen += examples
             self._trim_seen()

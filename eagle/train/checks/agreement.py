@@ -87,7 +87,8 @@ def _start_drafting_from_files(setup: Setup, head: Head, capacity: int) -> Draft
     with tempfile.TemporaryDirectory() as folder:
         setup.save(Path(folder), head, "float32")
         stored_head = open_head(setup.models, folder, kind=setup.kind.name)
-        return load_head(setup.models, stored_head, "none").start(1, capacity)
+        drafter = load_head(setup.models, stored_head, precision="none")  # It is not quantized.
+        return drafter.start(1, capacity)
 
 
 def _unrolled_logits(
@@ -100,13 +101,14 @@ def _unrolled_logits(
     """
     models = setup.models
     head = with_scales_folded_in(setup.kind, head).float().to(features.device)
+    # Some heads add tokens of their own, such as a mask token. They look up those embeddings here.
     head.read_embeddings(models.embeddings().__getitem__)
     embeddings = models.embeddings()[next_tokens.cpu()].to(features)
 
     output_layers: list[Layer] = list(head.output_layers())
     state_dtype = torch.float32
-    if not output_layers:
-        output_layers = [models.draft_lm_head(setup.vocabulary.ids, "none")]
+    if not output_layers:  # The head borrows the target's output layer, with no extra quantizing.
+        output_layers = [models.draft_lm_head(setup.vocabulary.ids, precision="none")]
         state_dtype = models.placement.dtype
     bias_matrix = head.bias_weight()
 

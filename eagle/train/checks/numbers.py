@@ -31,6 +31,8 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
     largest = float(features.abs().max())  # `read` has already refused values that are not finite.
     yield Finding("features", "ok", f"finite, and up to {largest:.3g}, in {sample.location}")
 
+    # Features from disk are compared with freshly computed ones. That is impossible with --features
+    # server, because this process then does not load the target's layers.
     is_cached = isinstance(setup.features, CachedFeatures) and sample in setup.features.shards
     is_from_disk = is_cached or sample.feature_file is not None
     if is_from_disk and setup.options.source.features != "server":
@@ -41,7 +43,7 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
     # training does not reproduce. Checking that needs the whole target in this process.
     runs_in_transformers = not setup.target.uses_own_layers
     if runs_in_transformers and setup.options.runs_target:
-        yield _check_teacher(setup, probe)
+        yield _check_rebuilt_logits(setup, probe)
 
     with stage("comparing the head in training and in decoding"):
         agreement = check_agreement(setup, head, probe, features)
@@ -79,7 +81,8 @@ def _compare_features(
 
     Those are the inputs of the layers `setup.taps`, and then the last hidden state.
     """
-    *tap_errors, last_error = relative_errors(features, reference, len(setup.taps) + 1).tolist()
+    errors = relative_errors(features, reference, num_states=len(setup.taps) + 1)
+    *tap_errors, last_error = errors.tolist()
     for layer, error in zip(setup.taps, tap_errors, strict=True):
         yield _judge_error("taps", f"the input of layer {layer}", error, reference_name)
     yield _judge_error("norm", "the last state, after the final norm,", last_error, reference_name)
@@ -93,7 +96,7 @@ def _judge_error(name: str, subject: str, error: float, reference_name: str) -> 
 
 
 @torch.no_grad()
-def _check_teacher(setup: Setup, probe: Sample) -> Finding:
+def _check_rebuilt_logits(setup: Setup, probe: Sample) -> Finding:
     """Compare the target's own next-token distribution with the one that `Teacher` rebuilds.
 
     A transformers model may change its logits in some way that `Teacher` does not reproduce.

@@ -37,6 +37,8 @@ def written_answer(
 
     `prompt_text` is the prompt that the template makes from the other messages.
     """
+    # The marks are taken to be the same with any tools. If no other variable is set, leaving the
+    # tools out lets `marks_with` return cached marks instead of finding them again.
     variables_without_tools = {name: value for name, value in variables.items() if name != "tools"}
     marks = chat.marks_with(variables_without_tools)
     answer = messages[-1]

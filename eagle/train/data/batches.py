@@ -122,8 +122,8 @@ class Batcher:
 
     def _column_weights(self, sample: Sample) -> Tensor:
         """Return the unscaled weight of each of a conversation's columns."""
-        # In decoding, a draft starts from a token that the target has written. Column t reads token
-        # t + 1, so it gets an answer's weight if token t + 1 is in an answer.
+        # The draft at column t starts from token t + 1, so the mask is shifted by one. Answer
+        # tokens get the full weight, because in decoding every draft starts from one of them.
         return torch.where(sample.answered[1:], 1.0, self.prompt_weight)
 
     def _anchor_weights(self, sample: Sample, seed: int) -> Tensor:

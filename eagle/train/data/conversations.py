@@ -34,6 +34,7 @@ def _parse_row(row: object, adapter: TypeAdapter[Conversation]) -> Conversation:
         raise EagleError(row)
     # The caller adds the row's location to any error, so none is given here.
     conversation = validate(adapter, row, where="")
+    # `kept` is the row's messages, without any answers that come before the user's first message.
     has_messages = bool(conversation.kept)
     require(
         has_messages or isinstance(conversation.text, str) or conversation.input_ids,

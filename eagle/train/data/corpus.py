@@ -125,6 +125,7 @@ class Corpus:
             self._conversation_hashes.append(conversation_hash)
 
             self._digest.update(tokens.tobytes() + answered.tobytes())
+            # A source text or audio must change the corpus's hash too. `sample.digest` covers it.
             if sample.inputs:
                 self._digest.update(sample.digest().encode())
             record = (sample.location, tokens, answered, sample.feature_file, sample.inputs)

@@ -34,7 +34,7 @@ def masker_of_format(version: int, target: Target, max_length: int) -> Masker:
 def messages_of_format_1(conversation: Conversation) -> list[Message]:
     """Return each message's role and text, or an empty list for a row that format 1 skipped."""
     messages = []
-    # This list leaves out any answers that come before the user's first message.
+    # `conversation.kept` leaves out any answers that come before the user's first message.
     for message in conversation.kept:
         content = message.content
         if content is None:
@@ -48,12 +48,13 @@ class MaskerOfFormat1(Masker):
     """Renders a whole conversation as one sequence, and then looks for the answers in it."""
 
     def sequences(self, conversation: Conversation) -> list[MaskedSequence]:
-        has_messages = bool(conversation.stored)
+        has_messages = bool(conversation.stored)  # These are the messages as the row stores them.
         if not has_messages:
             return super().sequences(conversation)
         messages = messages_of_format_1(conversation)
         require(messages, "a message has no content")
 
+        # Format 1 rendered the messages without converting or escaping them.
         text = self.chat.template.as_given(messages)
         spans = [
             self._span_of_answer(text, messages, position)
@@ -62,7 +63,11 @@ class MaskerOfFormat1(Masker):
         return [mask_spans(self.chat, text, spans)]
 
     def _span_of_answer(self, text: str, messages: list[Message], position: int) -> tuple[int, int]:
-        """Return the range of `text` that changes if one answer is replaced by a placeholder."""
+        """Return the range of `text` that holds the answer `messages[position]`.
+
+        `text` is the rendering of `messages`. They are rendered again with the placeholder
+        `CONTENT` in place of that answer, and the range is the part of `text` that changes.
+        """
         changed_messages = list(messages)
         changed_messages[position] = messages[position] | {"content": CONTENT}
         changed_text = self.chat.template.as_given(changed_messages)

@@ -40,7 +40,7 @@ class Features(ABC):
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
         """Return the features of each sample of one training batch.
 
-        Unlike the result of `read`, they can have any floating type, and can hold inf or NaN.
+        An override may return any floating type, and need not check for inf or NaN.
         """
         return [self.read(sample) for sample in samples]
 
@@ -75,7 +75,8 @@ class OnlineFeatures(Features):
     @torch.no_grad()
     def run_target(self, sample: Sample, taps: Sequence[int]) -> ForwardOutput:
         """Run the target on one sample, to get its features and its last token's logits."""
-        # Only the prompt's source text or audio is used here, so one token of it is enough.
+        # Some targets also read a source text or audio. The prompt is built only to pass that on,
+        # so its tokens do not matter.
         inputs = encoded_inputs_of(self.decoder, sample.prompt(length=1))
         return prefill_text(self.decoder, sample.tokens, inputs, taps)
 
@@ -105,7 +106,7 @@ class OnlineFeatures(Features):
             packing=replace(self._get_packing(), lengths=lengths),
             taps=self.taps,
         )
-        with without_cudnn():
+        with without_cudnn():  # cuDNN's attention is slow to plan each new shape of input.
             features = self.decoder.forward(batch).features
         return list(features[0].split(lengths))
 

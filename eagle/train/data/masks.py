@@ -111,7 +111,7 @@ class Masker:
             yield _Turn(chat.encode(self._clipped(chat.template.render(messages, variables))))
 
     def _clipped(self, text: str) -> str:
-        """Cut a huge text well beyond `max_length` tokens, so that tokenizing it stays cheap."""
+        """Truncate a huge text at a point safely past `max_length` tokens, to save tokenizing."""
         return self.chat.clipped(text, self.max_length)
 
     def _tokenize_turn(self, prompt_text: str, prompt: list[int], written: WrittenAnswer) -> _Turn:

@@ -17,7 +17,7 @@ from eagle.train.data.stored_ids import split_off_eos
 class PerAnswerMasker(Masker):
     """Gives each answer a sequence of its own, which has the answer's prompt and `Inputs`."""
 
-    # No audit is needed, because decoding builds its prompts with the same `chat.prompt`.
+    # These prompts need not be checked against decoding's, because both come from `chat.prompt`.
     needs_audit = False
 
     def __init__(self, target: Target, chat: Chat, max_length: int) -> None:

@@ -101,7 +101,11 @@ class TrainingData:
         return masker_for(self._target, self.max_length)
 
     def _share_of_answers_cut(self) -> float:
-        """Return the share of the answer tokens read so far that lie beyond `max_length`."""
+        """Return the share of the data's answer tokens that are lost to `max_length`, so far.
+
+        Tokens are lost in three ways, each with its own counter. A sample's end is cut off, or a
+        whole row is skipped, or the masker does not even tokenize text that lies past the limit.
+        """
         cut_tokens = self._cut_answer_tokens + self.skipped.cut_tokens
         # `masker` is a `cached_property`, so it appears in `vars` only once it has been used.
         has_used_masker = "masker" in vars(self)
@@ -145,8 +149,8 @@ class TrainingData:
     def _tokenize(self, rows: Iterable[tuple[str, Conversation]]) -> Iterator[list[Sample]]:
         """Yield the samples of each conversation. One that cannot be trained on is skipped."""
         for location, conversation in rows:
-            # With `_earlier_masker`, this must reproduce the samples of a run that began under an
-            # earlier release. So the forms of row that such a release could not read are left out.
+            # `_earlier_masker` is set only to reproduce the data of a run from an earlier release.
+            # Rows in a format that such a release could not read must then be skipped.
             if self._earlier_masker and conversation.is_new_form:
                 continue
             try:
@@ -172,6 +176,7 @@ class TrainingData:
         tokenized = conversation.tokenized(self._target.shape.vocab_size)
         if tokenized is None:
             return None
+        # Some targets also read a source text or audio, which a row of token ids does not have.
         require(
             not self._target.needs_inputs,
             "its input_ids lack the inputs that this target reads beside them; give messages",

@@ -141,8 +141,9 @@ class ServedFeatures(Features):
             return
         sample, first_features = self._first_probe
         features = self._fetch_once(sample).features
+        error_by_layer = relative_errors(features, first_features, num_states=len(self.layers))
         require(
-            relative_errors(features, first_features, len(self.layers)).max() <= FEATURE_TOLERANCE,
+            error_by_layer.max() <= FEATURE_TOLERANCE,
             f"{self.client.url} now runs another model or other taps than at the start",
             ServerError,
         )

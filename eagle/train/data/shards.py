@@ -91,6 +91,7 @@ class Shards:
         tensors: dict[str, Tensor] = {}
         for number, (sample, features) in enumerate(captured):
             tensors[f"{number}.features"] = features
+            # `cache_key` is the token ids, with a hash of any source text or audio in front.
             tensors[f"{number}.tokens"] = sample.cache_key
         metadata = {
             "format_version": str(FORMAT_VERSION),

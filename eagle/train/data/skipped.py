@@ -21,7 +21,10 @@ class Skipped:
         self._max_logged = max_logged
 
     def add(self, location: str, cause: object) -> None:
-        """Record a row. `cause` is an error or a text."""
+        """Record a row. `cause` is an error or a text.
+
+        If the row's first answer starts past --max-length, add its answer tokens to `cut_tokens`.
+        """
         row = printable(f"{location}: {cause}")
         self.rows.append(row)
         if isinstance(cause, AnswerTooLate):

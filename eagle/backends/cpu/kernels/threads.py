@@ -40,7 +40,7 @@ def _integer_intrinsic(result_type: Any, argument_count: int) -> Callable[[Any],
     return decorate
 
 
-@_integer_intrinsic(numba.int64, 1)
+@_integer_intrinsic(result_type=numba.int64, argument_count=1)
 def read_counter(builder: Any, counter: Any) -> Any:
     """Return a counter's value.
 
@@ -51,7 +51,7 @@ def read_counter(builder: Any, counter: Any) -> Any:
     return builder.load_atomic(pointer, "acquire", INT64_BYTES)
 
 
-@_integer_intrinsic(numba.boolean, 2)
+@_integer_intrinsic(result_type=numba.boolean, argument_count=2)
 def increment_if_equal(builder: Any, counter: Any, expected: Any) -> Any:
     """Add 1 to a counter if it holds `expected`, and say whether it did.
 
@@ -63,13 +63,13 @@ def increment_if_equal(builder: Any, counter: Any, expected: Any) -> Any:
     return builder.extract_value(old_value_and_success, 1)
 
 
-@_integer_intrinsic(numba.void, 2)
+@_integer_intrinsic(result_type=numba.void, argument_count=2)
 def add_to_counter(builder: Any, counter: Any, amount: Any) -> None:
     """Add to a counter, and publish this thread's earlier writes to the counter's readers."""
     builder.atomic_rmw("add", builder.inttoptr(counter, _INT64.as_pointer()), amount, "release")
 
 
-@_integer_intrinsic(numba.void, 4)
+@_integer_intrinsic(result_type=numba.void, argument_count=4)
 def call_step(builder: Any, step: Any, run: Any, arguments: Any, share: Any) -> None:
     """Call the compiled function at the address `step`, as `step(run, arguments, share)`.
 
@@ -81,7 +81,7 @@ def call_step(builder: Any, step: Any, run: Any, arguments: Any, share: Any) -> 
     builder.call(builder.inttoptr(step, step_type.as_pointer()), [run, arguments, share])
 
 
-@_integer_intrinsic(numba.void, 1)
+@_integer_intrinsic(result_type=numba.void, argument_count=1)
 def pause(builder: Any, should_yield: Any) -> None:
     """Pause briefly inside a spin loop. With `should_yield`, also let another process run."""
 

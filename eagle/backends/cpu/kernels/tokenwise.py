@@ -6,9 +6,9 @@ rotations, differs between model families. Compiling it for each model would tak
 `interpret`, runs any such table.
 
 All numbers are float32, including indices and truth values. An instruction's *operands* are its
-result and its inputs. It walks them in *spans*. A span is a stretch of elements along which each
-operand has a constant stride, so that a simple loop can walk it. An operand is either a constant or
-lies in a *buffer*, which has one row for each token. No token's result depends on any other token.
+result and its inputs. Their elements are divided into *spans*. Along a span, each operand has a
+fixed stride, so that a simple loop can walk it. An operand is either a constant or lies in a
+*buffer*, which has one row for each token. No token's result depends on any other token.
 """
 
 from collections.abc import Callable
@@ -39,7 +39,8 @@ from eagle.backends.cpu.kernels.vectors import (
 )
 
 OPERANDS = 4  # Every instruction has a result and three inputs, of which some may be unused.
-# A constant operand has this buffer number. Its span starts are addresses, not offsets into a row.
+# A constant operand has this buffer number. The start of each of its spans is given as an address,
+# not as an offset into a buffer's row.
 NO_BUFFER = -1
 # A constant table, such as the embeddings, may have these types. It is converted to float32 as it
 # is read.
@@ -62,9 +63,9 @@ class Instruction(NamedTuple):
     span_starts: int
     """The address of an array [spans, OPERANDS] of the byte offsets at which the spans start."""
     entry_count: int
-    """For gather and scatter, the size of the indexed axis. For top, how many indices to find."""
+    """For gather and scatter, the size of the indexed axis. For top-k, the number k."""
     entry_stride: int
-    """The stride in bytes of the axis that gather or scatter indexes, or of top's result."""
+    """The stride in bytes of the indexed axis, or for top-k of the k indices in the result."""
     table_type: int
     """For gather, the type of the table that it reads, as an index into `TABLE_TYPES`."""
 
@@ -190,7 +191,8 @@ def interpret(run: int, arguments: int, share: int) -> None:
                 else:
                     # This is a gather or a scatter. y holds indices into an axis of `entry_count`
                     # entries, which lie `entry_stride` bytes apart. A gather reads the indexed
-                    # entry of x, whose dtype is `table_type`. A scatter writes that of the result.
+                    # entry of x, whose dtype is `table_type`. A scatter writes x to the indexed
+                    # entry of the result.
                     for i in range(length):
                         entry = np.int64(_read_number(y + i * y_stride, _FLOAT32))
                         entry = min(max(entry, 0), entry_count - 1)
@@ -206,7 +208,10 @@ def interpret(run: int, arguments: int, share: int) -> None:
 
 @helper
 def _row_address(run: int, buffer: int, token: int) -> int:
-    """Return the address of a token's row in `buffer`. For a constant operand, return 0."""
+    """Return the address of a token's row in `buffer`. For a constant operand, return 0.
+
+    `run` is the address of the table that locates the buffers in this run of the program.
+    """
     return 0 if buffer == NO_BUFFER else address_of(run, buffer, token)
 
 

@@ -204,15 +204,19 @@ class Vectors:
         rows = list(rows)
         bit = 1
         while bit < LANES:
-            upper_lanes = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
-            lower_lanes = [lane + bit for lane in upper_lanes]
+            # These lists say where each lane of the two new rows comes from. The number i means
+            # lane i of `upper`, and LANES + i means lane i of `lower`.
+            sources_for_upper = [
+                (LANES + lane - bit) if (lane & bit) else lane for lane in range(LANES)
+            ]
+            sources_for_lower = [source + bit for source in sources_for_upper]
             for row in range(LANES):
                 if row & bit:
                     continue
                 upper = rows[row]
                 lower = rows[row + bit]
-                rows[row] = self.shuffle(upper, lower, upper_lanes)
-                rows[row + bit] = self.shuffle(upper, lower, lower_lanes)
+                rows[row] = self.shuffle(upper, lower, sources_for_upper)
+                rows[row + bit] = self.shuffle(upper, lower, sources_for_lower)
             bit *= 2
         return rows
 

@@ -56,8 +56,8 @@ class TracedForward:
 
     def as_ids(self, tensor: Tensor) -> Tensor:
         """Turn a program's input [..., 1], which is always float32, into token ids [...]."""
-        # The trace would refuse `.long()`, because a program cannot round. These floats are whole
-        # numbers already, so a copy is enough.
+        # A program holds even integers as float32, and cannot round. So the trace refuses
+        # `.long()`, but records `copy_` as a plain copy. That is exact for these whole numbers.
         ids = torch.zeros(tensor.shape[:-1], dtype=torch.long)
         return ids.copy_(tensor[..., 0])
 
@@ -169,7 +169,7 @@ class TracedForward:
         # model that inserts extra tokens beside the traced one is refused.
         is_supported = isinstance(product, Product) and inputs[0].numel() == product.inputs
         require(is_supported, "one of its products is not compiled, or adds tokens", Unsupported)
-        self._trace.record_call(product.add_to, inputs[0], result)
+        self._trace.record_call(add_steps=product.add_to, source=inputs[0], result=result)
 
 
 def run_over(program: Program, inputs: Tensor, cached: CachedAttention) -> Tensor:

@@ -121,23 +121,26 @@ class _ProgramBuilder:
         self._pending_instructions = []
 
     def _instruction_row(self, operation: Operation) -> list[int]:
-        """Return an operation as a row of the table that `interpret` runs."""
+        """Return an operation as one row of the instructions that `interpret` runs."""
         operands = [operation.result, *operation.inputs]
         while len(operands) < OPERANDS:
             operands.append(operation.result)  # An unused operand still needs a valid address.
 
-        # A span is a stretch of elements that the kernel walks in one loop. `sum` and `top` give
-        # one result for each span, so their spans must be exactly the last axis.
+        # A span is a stretch of elements that the kernel walks in one loop. A sum or a top-k gives
+        # one result for each span, so its spans must be exactly the last axis.
         reduces_last_axis = operation.name in ("sum", "top")
         spans = _split_into_spans(operands, merges_axes=not reduces_last_axis)
         constants = [operand.view for operand in operation.inputs if not operand.memory]
         self._program.keep_alive += [spans.starts, *constants]
 
-        # Only a gather from a constant table can read a type other than float32.
+        # A gather's first input is a lookup table, such as the embeddings. A constant lookup table
+        # is the only operand that can have a type other than float32.
         first_input = operation.inputs[0]
         reads_constant_table = operation.name == "gather" and not first_input.memory
         table_dtype = first_input.view.dtype if reads_constant_table else torch.float32
 
+        # The `entry_` fields give the size and the stride of the axis that a gather or a scatter
+        # indexes. For top-k, they describe the k indices in the result.
         instruction = Instruction(
             opcode=OPERATIONS.index(operation.name),
             span_count=len(spans.starts),

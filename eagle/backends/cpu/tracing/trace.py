@@ -5,6 +5,9 @@ token, and recognizes them by their storage, which is called a *memory* here. An
 tensor is run and recorded, and its result then depends on the token too. Any other operation is
 just run, and its result is a constant of the program. A view, such as a slice or a transpose, needs
 no record: later operations simply read the same storage with other strides.
+
+The records later become a *program*, which is a list of calls of compiled kernels, or *steps*. Each
+memory becomes one of the program's *buffers*, which are contiguous arrays that its steps work on.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,8 +28,8 @@ from eagle.errors import Unsupported, require
 # An `AddSteps` takes a program, a source buffer and a target buffer. It appends to the program the
 # kernel calls, or *steps*, that compute the target from the source.
 AddSteps = Callable[[Program, Buffer, Buffer], None]
-# These operations only change a tensor's shape, but ATen does not mark them as views.
-_UNMARKED_VIEWS = ("_unsafe_view", "squeeze_", "unsqueeze_", "transpose_")
+# These operations only change a tensor's shape, but ATen does not set their `is_view` flag.
+_VIEWS_WITHOUT_IS_VIEW_FLAG = ("_unsafe_view", "squeeze_", "unsqueeze_", "transpose_")
 
 
 @dataclass(eq=False)
@@ -54,16 +57,16 @@ class Operand(NamedTuple):
 class Operation(NamedTuple):
     """One of the small operations that `tokenwise.interpret` runs.
 
-    `sum` and `top` work along the last axis.
+    The operations "sum" and "top" (top-k) work along the last axis.
     """
 
     name: str
     result: Operand
     inputs: Sequence[Operand]
     entry_count: int = 0
-    """For gather and scatter, the size of the indexed axis. For top, how many indices to find."""
+    """For gather and scatter, the size of the indexed axis. For top-k, the number k."""
     entry_stride: int = 0
-    """The stride in elements of the axis that gather or scatter indexes, or of top's result."""
+    """The stride in elements of the indexed axis, or for top-k of the k indices in the result."""
 
 
 class Call(NamedTuple):
@@ -114,7 +117,11 @@ class Trace(TorchDispatchMode):
         return copy
 
     def record_call(self, add_steps: AddSteps, source: Tensor, result: Tensor) -> Tensor:
-        """Record that the steps of `add_steps` compute `result` from `source`. Return `result`."""
+        """Record that compiled kernels compute `result` from `source`. Return `result`.
+
+        `add_steps` is a callback that will append those kernels to a program.
+        """
+        # The kernels take a whole buffer as their input, so a slice or a strided view is copied.
         source = self.as_whole_buffer(source)
         result_operand = Operand(self.track(result), result)
         source_operand = Operand(self.memory_of(source), source)
@@ -129,7 +136,7 @@ class Trace(TorchDispatchMode):
         name = func.overloadpacket.__name__
         depends_on_token = any(self.memory_of(value) for value in tree_leaves((args, kwargs)))
         reads_only_a_shape = name.endswith("_like") or name.startswith("new_")
-        if not depends_on_token or reads_only_a_shape or name in _UNMARKED_VIEWS:
+        if not depends_on_token or reads_only_a_shape or name in _VIEWS_WITHOUT_IS_VIEW_FLAG:
             return func(*args, **kwargs)
 
         with self:  # The trace is turned on again, so that it records the simpler operations.
@@ -183,7 +190,7 @@ class Trace(TorchDispatchMode):
     def _record_topk(
         self, out: Any, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
     ) -> None:
-        """Record `top`, which finds the indices, and then a gather of the values at them."""
+        """Record the operation "top", which finds the k indices, and a gather of their values."""
         require(largest, "it takes the smallest values", Unsupported)
         values, indices = out
         index_rows = indices.movedim(dim, -1)
@@ -230,9 +237,12 @@ class Trace(TorchDispatchMode):
     def _record_scatter(self, out: Tensor, x: Tensor, dim: int, index: Tensor, values: Any) -> None:
         """Record `x.scatter(dim, index, values)` as a copy of `x`, and a scatter into that copy."""
         self._record("copy", out, [x])
+        # `destination` points at index 0 along `dim`, an axis of `entry_count` elements. To reach
+        # the element that `index` names, the kernel adds `index * entry_stride` to that address.
+        destination = _at_index_zero(out, dim, index.shape)
         self._record(
             "scatter",
-            _at_index_zero(out, dim, index.shape),
+            destination,
             [values, index],
             entry_count=x.shape[dim],
             entry_stride=out.stride(dim),
@@ -245,7 +255,8 @@ class Trace(TorchDispatchMode):
         has_constant_weights = not self.memory_of(weight) and not self.memory_of(bias)
         is_linear_layer = len(x) == 1 and has_constant_weights
         require(is_linear_layer, "it multiplies matrices that are no linear layer", Unsupported)
-        self.record_call(Panels(weight.T, bias).add_to, x, out)
+        packed_layer = Panels(weight.T, bias)
+        self.record_call(add_steps=packed_layer.add_to, source=x, result=out)
 
     def _record_addmm(self, out: Tensor, bias: Tensor, x: Tensor, weight: Tensor) -> None:
         self._record_mm(out, x, weight, bias)
@@ -262,8 +273,8 @@ class Trace(TorchDispatchMode):
         """Append an `Operation`, unless its result is empty.
 
         An input may be a tensor or a number. For gather and scatter, `entry_count` and
-        `entry_stride` are the size and the stride of the indexed axis. For top, they are the number
-        of indices to find and their stride in the result.
+        `entry_stride` are the size and the stride of the indexed axis. For top-k, they are k and
+        the stride of the k indices in the result.
         """
         if out.numel() == 0:
             return
@@ -319,7 +330,8 @@ def _run_as_simpler_operations(func: Any, args: Any, kwargs: dict[str, Any]) -> 
 def _at_index_zero(x: Tensor, dim: int, shape: torch.Size) -> Tensor:
     """Return a view of `x` with `shape`, which repeats the slice at index 0 along `dim`.
 
-    Gather and scatter add `index * entry_stride` to the addresses of this view.
+    To reach an indexed element, a gather or a scatter moves `index * x.stride(dim)` elements on
+    from this view.
     """
     strides = list(x.stride())
     strides[dim] = 0

@@ -237,7 +237,7 @@ def _attend(
             is_cached = slot < cached_length
             exists = is_cached[:, None] & (channel < HEAD_DIM)
             page = tl.load(row_pages + slot // PAGE, mask=is_cached, other=0)
-            read_offset = (page * page_stride + slot % PAGE * HEAD_DIM)[:, None] + head_offset
+            read_offset = (page * page_stride + (slot % PAGE) * HEAD_DIM)[:, None] + head_offset
             keys = tl.load(cached_keys + read_offset, mask=exists, other=0)
             values = tl.load(cached_values + read_offset, mask=exists, other=0)
 
@@ -271,7 +271,7 @@ def _attend(
             if tl.program_id(1) == 0:
                 new_slot = cached_length + new_token
                 new_page = tl.load(row_pages + new_slot // PAGE, mask=new_token < tokens, other=0)
-                write_offset = new_page * page_stride + new_slot % PAGE * HEAD_DIM + head_offset
+                write_offset = new_page * page_stride + (new_slot % PAGE) * HEAD_DIM + head_offset
                 tl.store(cached_keys + write_offset, keys, mask=exists)
                 tl.store(cached_values + write_offset, values, mask=exists)
 

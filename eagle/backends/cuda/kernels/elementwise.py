@@ -166,7 +166,7 @@ def _gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.con
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rotate(
-    heads: tl.tensor,
+    source: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     out: tl.tensor,
@@ -189,8 +189,9 @@ def _rotate(
     channel = tl.arange(0, CHANNEL_BLOCK)
     exists = (head < HEADS) & (channel < HEAD_DIM)
 
-    row_start = heads + flat_token // tokens * row_stride
-    head_start = row_start + flat_token % tokens * token_stride + head * head_stride
+    # `flat_token` is `row * tokens + token`, and `source` is [rows, heads, tokens, head_dim].
+    row_start = source + (flat_token // tokens) * row_stride
+    head_start = row_start + (flat_token % tokens) * token_stride + head * head_stride
     x = tl.load(head_start + channel, mask=exists).to(tl.float32)
     partner_channel = (channel + HEAD_DIM // 2) % HEAD_DIM
     partner = tl.load(head_start + partner_channel, mask=exists).to(tl.float32)

@@ -209,6 +209,8 @@ def _choose(
         score, index = _next_best(part_scores, is_available, indices)
         is_available &= indices != index
 
+        # If the part has fewer than `COUNT` scores, the extra ranks get the index -1 and the score
+        # -inf. Index 0 is used instead, to stay in bounds.
         token = tl.maximum(index, 0).to(tl.int64)
         if IDS_AXES > 1:
             token = tl.load(ids + node * choices + token)
@@ -245,10 +247,12 @@ def _expand(
     """Score the paths to one row's children, and choose the `WIDTH` best of them.
 
     The first four tensors are inputs. `candidates` and `path_scores` [rows, nodes] describe the
-    parents, and `children` and `log_probabilities` are [rows, nodes, WIDTH].
+    parents, and `children` and `log_probabilities` are [rows, nodes, WIDTH]. The children are given
+    candidate numbers from `first_candidate` on.
 
-    The other six are outputs. `parents` and `scores` [rows, nodes * WIDTH] get each child's parent
-    and path score. The four `best_` tensors [rows, WIDTH] describe the chosen children.
+    The other six are outputs. For every child, `parents` [rows, nodes * WIDTH] gets the candidate
+    number of its parent, and `scores` gets its path score. The four `best_` tensors [rows, WIDTH]
+    describe the chosen children. Unlike `parents`, `best_parents` holds indices along `nodes`.
     """
     row = tl.program_id(0).to(tl.int64)
     child = tl.arange(0, BLOCK)
