@@ -32,6 +32,13 @@ class CpuTracer(forward.TracedForward):
     ) -> CpuProgram:
         return CpuProgram(self.program(key, source, results))
 
-    def advance_states(self, recurrent: Recurrent, moves: Tensor, shape: ScanShape) -> None:
-        """Apply accepted paths to the committed recurrent states, as `Recurrent.advance` does."""
-        recurrent_kernels.advance(list(recurrent), moves, shape.key_heads, shape.value_dim)
+    def advance_states(
+        self, recurrent: Recurrent, accepted_paths: Tensor, shape: ScanShape
+    ) -> None:
+        """Apply accepted paths to the committed recurrent states, as `Recurrent.advance` does.
+
+        Each entry of `accepted_paths` holds a row of the batch, the page of the state to update,
+        the path's length, and then the path's slots in the cache.
+        """
+        cache_tensors = list(recurrent)  # `Recurrent` is a named tuple of four tensors.
+        recurrent_kernels.advance(cache_tensors, accepted_paths, shape.key_heads, shape.value_dim)

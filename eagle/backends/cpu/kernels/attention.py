@@ -102,10 +102,10 @@ def attend(run: int, arguments: int, share: int) -> None:
     tasks = len(block.lengths) * kv_heads * tasks_per_kv_head
     unsplit_tasks = tasks - tasks % shares if tasks < _PLENTY_OF_TASKS * shares else tasks
 
-    # Each row of `scores` is padded to an odd number of vectors. Rows that lay a power of two apart
-    # would compete for the same sets of the L1 cache.
+    # Allocate the working arrays. Each row of `scores` is padded to an odd number of vectors. Rows
+    # that lay a power of two apart would compete for the same sets of the L1 cache.
     max_slots = rounded_up(block.lengths.max() + block.scratch_slots, PANEL_WIDTH)
-    score_vectors = max_slots // LANES | 1
+    score_vectors = (max_slots // LANES) | 1
     scores = aligned(min(_QUERIES_PER_TASK, queries_per_kv_head), score_vectors * LANES)
     spare_vector = np.zeros(LANES, np.float32)  # `_softmax_weights` uses this as working memory.
     weight_sums = np.empty(_QUERIES_PER_TASK, np.float32)
@@ -242,7 +242,7 @@ def _softmax_weights(
     """Turn one query's scores into unnormalized softmax weights, in place.
 
     Return the sum of the weights, and the largest visible score before it was scaled.
-    `spare_vector` is working memory for LANES floats.
+    `spare_vector` is working memory for LANES floats. `start_slot` must be a multiple of LANES.
     """
     length = block.lengths[row]
     visible = block.visible[row, token]
@@ -265,6 +265,8 @@ def _softmax_weights(
     padded_scores[end_slot - start_slot :] = -np.inf
     scores_address = start_of(padded_scores)
     vector_count = len(padded_scores) // LANES
+    # `_exponentiate` takes only integers, so `scale` is passed as its bits. The call also writes
+    # the largest score to `spare_vector`.
     scale_bits = np.float32(scale).view(np.int32)
     _exponentiate((scores_address, vector_count, scale_bits, start_of(spare_vector)))
     max_score = spare_vector[0]
@@ -350,8 +352,8 @@ def _transpose_keys(
     for half in vectors.loop(INDEX(2)):  # Each half of the keys fills one vector of a panel's row.
         half_keys = vectors.at(keys, vectors.builder.mul(half, INDEX(LANES)), key_stride)
         for byte_offset, remaining in vectors.loop_over_floats(head_dim):
-            # Each square prefetches as many bytes as it reads, but in one contiguous range. A
-            # square reads LANES keys, so that range moves on LANES times as fast as `byte_offset`.
+            # Prefetch one square's worth of the later keys, as a contiguous range. The earlier
+            # squares have covered `byte_offset * LANES` bytes of those keys, so start after them.
             later_keys = vectors.at(vectors.at(half_keys, prefetch_distance), byte_offset, LANES)
             for line_offset in range(0, square_bytes, LINE_BYTES):
                 vectors.prefetch(vectors.at(later_keys, line_offset))
@@ -471,7 +473,7 @@ def _exponentiate(
 def _sum_vectors(vectors: Vectors, values: Value, vector_count: Value, out: Value) -> None:
     """Add up the vectors at `values`, lane by lane, and write the resulting vector to `out`."""
     builder = vectors.builder
-    total = vectors.variable(FLOATS(None))
+    total = vectors.variable(FLOATS(None))  # `FLOATS(None)` is a vector of zeros.
     for index in vectors.loop(vector_count):
         old_total = builder.load(total)
         addend = vectors.load(vectors.at(values, index, VECTOR_BYTES))

@@ -52,9 +52,9 @@ class CacheTensor(NamedTuple):
     """
 
     address: int
-    axis1: int
-    axis2: int
-    entry_floats: int
+    axis1: int  # The length of axis 1.
+    axis2: int  # The length of axis 2.
+    entry_floats: int  # The number of floats in one entry.
 
 
 def describe_block(
@@ -79,11 +79,15 @@ def describe_block(
 
 
 def describe_tensors(tensors: Sequence[Tensor]) -> list[int]:
-    """Return the fields of a `CacheTensor` for each of the tensors, in one flat list."""
+    """Return the fields of a `CacheTensor` for each of the tensors, in one flat list.
+
+    They are its address, the lengths of its axes 1 and 2, and the number of floats in
+    `tensor[i, j, k]`.
+    """
     fields = []
     for tensor in tensors:
-        shape = tensor.shape
-        fields += [tensor.data_ptr(), shape[1], shape[2], tensor.stride(2)]
+        entry_floats = tensor.stride(2)
+        fields += [tensor.data_ptr(), tensor.shape[1], tensor.shape[2], entry_floats]
     return fields
 
 
@@ -111,8 +115,8 @@ def cache_tensor_at(descriptions: int, index: int) -> CacheTensor:
     `descriptions` is the address of the integers that `describe_tensors` returned.
     """
     description = descriptions + index * _TENSOR_FIELDS * INT64_BYTES
-    address, axis1, axis2, entry_floats = unpack(description, _TENSOR_FIELDS)
-    return CacheTensor(address, axis1, axis2, entry_floats)
+    address, axis1_length, axis2_length, entry_floats = unpack(description, _TENSOR_FIELDS)
+    return CacheTensor(address, axis1_length, axis2_length, entry_floats)
 
 
 @helper

@@ -94,7 +94,7 @@ def compiled(
     function.__qualname__ = f"{function.__name__}_{digest}"
 
     def build(*, cache: bool) -> Any:
-        return decorator(signature, cache=cache, **_OPTIONS | options)(function)
+        return decorator(signature, cache=cache, **(_OPTIONS | options))(function)
 
     try:
         disk_cache = FunctionCache(function)

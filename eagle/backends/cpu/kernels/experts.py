@@ -72,7 +72,8 @@ class ExpertProduct(Product):
         self._experts_per_token = experts_per_token
         self._vectors_per_token = vectors_per_token
         self._expert_outputs = matrix.outputs // expert_count
-        # A token's input is its vectors, followed by the index of each expert that it chose.
+        # A token's input holds one vector that all its experts read, or one vector for each of its
+        # experts. The indices of those experts follow.
         super().__init__(
             inputs=vectors_per_token * matrix.inputs + experts_per_token,
             outputs=experts_per_token * self._expert_outputs,
@@ -127,7 +128,8 @@ def _expert_step(tile_name: str) -> Any:
             run, source, vectors_width, experts_per_token, expert_count
         )
 
-        # The workspace holds one batch's sums, and then that batch's gathered input vectors.
+        # The workspace holds one batch's sums, and then that batch's gathered input vectors. Those
+        # vectors are padded, so that they do not compete for one set of the CPU's cache.
         vector_floats = iterations * input_step_bytes // FLOAT_BYTES
         gathered_stride = FLOAT_BYTES * spaced_width(vector_floats)
         gathered_floats = min(TOKENS_PER_READ, len(choices)) * gathered_stride // FLOAT_BYTES
@@ -150,7 +152,8 @@ def _expert_step(tile_name: str) -> Any:
 
                 for panel in share_of(run, share, expert_outputs // PANEL_WIDTH):
                     matrix_row = expert * expert_outputs + panel * PANEL_WIDTH
-                    weights = panels + matrix_row // PANEL_WIDTH * iterations * weight_step_bytes
+                    # Each panel takes `iterations * weight_step_bytes` bytes.
+                    weights = panels + (matrix_row // PANEL_WIDTH) * iterations * weight_step_bytes
                     multiply_panel(
                         tile_name,
                         sizes,

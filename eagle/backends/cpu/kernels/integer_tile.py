@@ -80,7 +80,7 @@ def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
     # Each token needs registers for its sums and its dot products. That limits how many tokens one
     # pass of the loop can multiply. With only 16 registers the limit is lower for int8, whose dot
     # products need more temporary vectors on AVX2.
-    max_tokens = 6 if REGISTERS == 32 or bits == 4 else 4
+    max_tokens = 4 if REGISTERS == 16 and bits == 8 else 6
     group_bytes = weight_group_bytes(bits)
     cache_lines_per_group = group_bytes // LINE_BYTES
 
@@ -171,11 +171,12 @@ def _group_dots(
     `words` points to the group's weights, and `activations` to each token's group of activations.
     `to_prefetch` holds the addresses of the cache lines to prefetch meanwhile.
     """
-    is_plain_avx2 = instructions == "avx2" and LANES == 8
+    # A CPU with AVX-512 may use "avx2" dot products too, but its vectors have 16 lanes.
+    is_256_bit_avx2 = instructions == "avx2" and LANES == 8
     # In these cases the weights' offset is removed as they are read, so no correction is needed.
     removes_offset = bits == 8 and instructions in ("avx2", "dotprod")
     # A whole group of int4 products fits in 16 bits, so AVX2 widens their sums once, at the end.
-    sums_in_16_bits = bits == 4 and is_plain_avx2
+    sums_in_16_bits = bits == 4 and is_256_bit_avx2
 
     corrections = []
     dots = []
@@ -209,7 +210,7 @@ def _group_dots(
                     total = _add_dot(vectors, instructions, removes_offset, total, weights, inputs)
                 token_dots[half] = total
 
-            if is_plain_avx2:
+            if is_256_bit_avx2:
                 # LLVM would reorder these sums in a way that needs more registers than AVX2 has.
                 token_dots[:] = [vectors.pinned(total) for total in token_dots]
 
@@ -300,9 +301,9 @@ def _add_dot_on_arm(
 ) -> Value:
     """Add each lane's dot product of four weights and four inputs to `total`, with ARM's `sdot`.
 
-    `sdot` reads both factors as signed bytes. So int8 weights come with `removes_offset`, and their
-    top bit is flipped, which subtracts the offset of 128. A stored int4 weight is at most 15, so it
-    can be read as a signed byte with its offset left in.
+    `sdot` reads both factors as signed bytes. For int8 weights, the caller therefore sets
+    `removes_offset` and adds no correction. Flipping a weight's top bit then subtracts its offset
+    of 128. A stored int4 weight is at most 15, so it fits a signed byte and keeps its offset.
     """
     weights = vectors.builder.bitcast(weights, _NEON_BYTES)
     inputs = vectors.builder.bitcast(inputs, _NEON_BYTES)

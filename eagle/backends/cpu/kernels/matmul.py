@@ -55,8 +55,15 @@ from eagle.backends.cpu.kernels.program import (
 from eagle.backends.cpu.kernels.vectors import PANEL_ROW_BYTES, PANEL_WIDTH, typed_loop
 from eagle.backends.cpu.kernels.weight_memory import allocate
 
+# These are the inner loops, by name. The first four multiply in float32, and are named after the
+# type in which their weights are stored. The others multiply integers. Their names also give the
+# CPU's instructions for dot products, as in "int4 avx2".
 TILES = {name: float_tile(name) for name in ("float32", "float16", "bfloat16", "int8")}
-TILES |= {f"int{bits} {dot}": integer_tile(bits, dot) for bits in (8, 4) for dot in INTEGER_DOTS}
+TILES |= {
+    f"int{bits} {instructions}": integer_tile(bits, instructions)
+    for bits in (8, 4)
+    for instructions in INTEGER_DOTS
+}
 
 TOKENS_PER_READ = 96
 # The number of floats to allocate for the sums of one batch with one panel. One extra row leaves

@@ -97,7 +97,7 @@ class Program:
         # Steps hold bare addresses. Whatever they point to is put in this list to keep it alive.
         self.keep_alive: list[object] = []
         # For each buffer, this holds the number of floats from one token's row to the next.
-        self._row_floats = np.array([input_width, output_width])
+        self._row_strides = np.array([input_width, output_width])
         # Each row holds the address of a step's function, and then the step's arguments.
         self._steps = np.empty((0, 1 + _MAX_ARGUMENTS), np.int64)
         self._scratch_buffers: dict[tuple[str, int], Buffer] = {}
@@ -105,8 +105,10 @@ class Program:
     def buffer(self, name: str, width: int) -> Buffer:
         """Return the scratch buffer with this name and width, and create it at its first use."""
         if (name, width) not in self._scratch_buffers:
-            self._scratch_buffers[name, width] = Buffer(len(self._row_floats), width)
-            self._row_floats = np.append(self._row_floats, spaced_width(width))
+            number = len(self._row_strides)  # The array has one stride for each existing buffer.
+            self._scratch_buffers[name, width] = Buffer(number, width)
+            # The rows are padded, so that they do not compete for one set of the CPU's cache.
+            self._row_strides = np.append(self._row_strides, spaced_width(width))
         return self._scratch_buffers[name, width]
 
     def add(self, function: Any, *arguments: int | Buffer) -> None:
@@ -138,7 +140,7 @@ class Program:
             launch = _compiled_launch()
             launch(
                 self._steps,
-                self._row_floats,
+                self._row_strides,
                 inputs.data_ptr(),
                 output.data_ptr(),
                 tokens,
@@ -259,7 +261,7 @@ def _compiled_launch() -> Any:
 
 def _launch(
     steps: NDArray[np.int64],
-    row_floats: NDArray[np.int64],
+    row_strides: NDArray[np.int64],
     input_address: int,
     output_address: int,
     tokens: int,
@@ -268,22 +270,22 @@ def _launch(
 ) -> None:
     """Allocate the scratch buffers, fill in the run's table, and run the steps on the threads.
 
-    Each row of `steps` holds a compiled function's address and its arguments. `row_floats` holds
+    Each row of `steps` holds a compiled function's address and its arguments. `row_strides` holds
     each buffer's stride from one token to the next, in floats. `context` holds the caller's
     integers for this run, which any step can read.
     """
-    buffer_count = len(row_floats)
+    buffer_count = len(row_strides)
     # From _BUFFERS on, the table holds an (address, stride) pair for each buffer.
     table = np.empty(_BUFFERS + 2 * buffer_count, np.int64)
 
     scratch_floats = LINE_FLOATS  # The spare line lets the first buffer start at a cache line.
     for buffer in range(_FIRST_SCRATCH, buffer_count):
-        scratch_floats += tokens * row_floats[buffer]
+        scratch_floats += tokens * row_strides[buffer]
     scratch = np.empty(scratch_floats, np.float32)
 
     free_address = rounded_up(start_of(scratch), LINE_BYTES)
     for buffer in range(buffer_count):
-        row_bytes = FLOAT_BYTES * row_floats[buffer]
+        row_bytes = FLOAT_BYTES * row_strides[buffer]
         if buffer == _INPUT:
             address = input_address
         elif buffer == _OUTPUT:
@@ -297,6 +299,8 @@ def _launch(
     table[_SHARE_COUNT] = shares
     table[_CONTEXT] = context.ctypes.data
 
+    # The threads coordinate through counters, each in a row of its own. Every share has one, with
+    # which a thread claims that share. The extra one counts the finished shares.
     counters = np.zeros((shares + 1, _COUNTER_SPACING), np.int64)
     if shares == 1:
         _run_steps(steps, table, counters, scratch, 0)
@@ -315,6 +319,7 @@ def _run_steps(
 ) -> None:
     """Do one thread's part of every step.
 
+    Each row of `steps` holds a compiled function's address, and then its arguments.
     `counters[share]` counts the steps for which some thread has claimed that share. The last
     counter counts the finished shares of all the steps so far. `scratch` is passed only so that
     numba keeps it alive.
@@ -337,6 +342,7 @@ def _run_steps(
                 finished_here += 1
         add_to_counter(finished_counter, finished_here)
 
+        # Wait for the other shares of this step. After many spins, `pause` also yields the core.
         spins = 0
         while read_counter(finished_counter) < (step + 1) * shares:
             spins += 1

@@ -90,15 +90,16 @@ class QuantizedPanels(PackedMatrix):
     ) -> None:
         super().__init__(weight, bias)
         self._bits = bits
-        self.tile = f"int{bits} {instructions}"
-        self.steps = ceil_div(self.inputs, GROUP)
-        panel_bytes = self.steps * weight_group_bytes(bits)
+        self.tile = f"int{bits} {instructions}"  # This names the inner loop in `matmul.TILES`.
+        groups = ceil_div(self.inputs, GROUP)
+        self.steps = groups  # The inner loop takes one group in each iteration.
+        panel_bytes = groups * weight_group_bytes(bits)
         self.panels = allocate(ceil_div(self.outputs, PANEL_WIDTH) * panel_bytes)
 
         # The weights are packed by a `Program`, so that all the threads take part. What that
         # program treats as one token's input is here the weights of one panel.
-        packing = Program(input_width=PANEL_WIDTH * self.steps * GROUP, output_width=1)
-        packing.add(_pack_panels(), packing.input, bits, self.steps)
+        packing = Program(input_width=PANEL_WIDTH * groups * GROUP, output_width=1)
+        packing.add(_pack_panels(), packing.input, bits, groups)
         for first_row in range(0, self.outputs, _ROWS_ROUNDED_AT_ONCE):
             rows = weight[first_row : first_row + _ROWS_ROUNDED_AT_ONCE].float()
             missing_columns = -self.inputs % GROUP
@@ -203,7 +204,7 @@ def _pack_panels(run: int, arguments: int, share: int) -> None:
             packed_group = destination + (panel * groups + group) * group_bytes
             _choose_scales(values, bits, workspace)
             scales = workspace[0]
-            inverse_scales = workspace[1]
+            inverse_scales = workspace[1]  # `_store_scales` fills this with 1 / each stored scale.
             _store_scales(scales, bits, packed_group, inverse_scales)
 
             first_word = pointer(packed_group + WEIGHT_SCALES_BYTES, np.uint32)
@@ -224,7 +225,10 @@ def _pack_panels(run: int, arguments: int, share: int) -> None:
 
 @helper
 def _store_scales(scales: Array, bits: int, target: int, inverse_scales: Array) -> None:
-    """Store one group's scales at `target` in bfloat16, and compute the stored scales' inverses."""
+    """Store one group's scales at `target` in bfloat16.
+
+    The inverses of the scales, as they were stored, are written to `inverse_scales`.
+    """
     # For int8 the scale is rounded up, because a smaller scale would clip the largest weight.
     rounding = _ROUND_UP if bits == 8 else _ROUND_TO_NEAREST
     for output in range(PANEL_WIDTH):

@@ -16,6 +16,9 @@ the part of the work that this call does, and there is one part for each thread.
 `block_of(run)` returns the forward pass's *block*: its tree mask, its page table, and the number of
 new tokens in each row of the batch. A run's *context* is a list of integers that Python passed to
 `Program.run`.
+
+The functions that take a `Vectors` emit SIMD instructions. `vectors.at(address, count, stride=1)`
+is the pointer that lies `count * stride` bytes past `address`.
 """
 
 from functools import cache
@@ -149,9 +152,10 @@ def scan(run: int, arguments: int, share: int) -> None:
     block = block_of(run)
     states = cache_tensor_of(run, tensor_index)
     scratch = cache_tensor_of(run, tensor_index + 1)
-    heads = states.axis2
+    heads = states.axis2  # The axes are [pages, layers, heads, ...].
     key_dim = states.entry_floats // value_dim
     queries_bytes = FLOAT_BYTES * key_heads * key_dim
+    # The workspace has room to spare, so that the working state can start at a CPU cache line.
     workspace = np.empty(states.entry_floats + LINE_FLOATS, np.float32)
     working_state = rounded_up(start_of(workspace), LINE_BYTES)
 
@@ -174,31 +178,33 @@ def scan(run: int, arguments: int, share: int) -> None:
                 state = committed_state
                 for ancestor in range(parent + 1):
                     if visible[ancestor]:
-                        data = entry_address(scratch, row, ancestor, layer)
-                        _apply_slot(state, working_state, key_dim, value_dim, data, offsets)
+                        ancestor_address = entry_address(scratch, row, ancestor, layer)
+                        _apply_slot(
+                            state, working_state, key_dim, value_dim, ancestor_address, offsets
+                        )
                         state = working_state
 
             # After its queries, a token's inputs are laid out as a scratch slot is.
             flat_token = row * block.tokens + token
             queries = address_of(run, input_buffer, flat_token)
             output = address_of(run, output_buffer, flat_token) + FLOAT_BYTES * head * value_dim
-            data = entry_address(scratch, row, slot, layer)
+            slot_address = entry_address(scratch, row, slot, layer)
             inputs = queries + queries_bytes
-            copy_floats(inputs + offsets.key, data + offsets.key, key_dim)
-            copy_floats(inputs + offsets.update, data + offsets.update, value_dim)
-            copy_floats(inputs + offsets.log_decay, data + offsets.log_decay, 1)
+            copy_floats(inputs + offsets.key, slot_address + offsets.key, key_dim)
+            copy_floats(inputs + offsets.update, slot_address + offsets.update, value_dim)
+            copy_floats(inputs + offsets.log_decay, slot_address + offsets.log_decay, 1)
 
             if has_gate:
                 # The output is not written yet, so its memory can hold `key @ S` for a moment.
-                _multiply_by_state((state, key_dim, value_dim, data + offsets.key, output))
-                update = floats(data + offsets.update, value_dim)
+                _multiply_by_state((state, key_dim, value_dim, slot_address + offsets.key, output))
+                update = floats(slot_address + offsets.update, value_dim)
                 predicted = floats(output, value_dim)
-                decay = np.exp(floats(data + offsets.log_decay, 1)[0])
+                decay = np.exp(floats(slot_address + offsets.log_decay, 1)[0])
                 gate = floats(inputs + offsets.log_decay + FLOAT_BYTES * heads, 1)[0]
                 for i in range(value_dim):
                     update[i] = gate * (update[i] - decay * predicted[i])
 
-            _apply_slot(state, working_state, key_dim, value_dim, data, offsets)
+            _apply_slot(state, working_state, key_dim, value_dim, slot_address, offsets)
             query = queries + offsets.key  # The queries are laid out as the keys are.
             _multiply_by_state((working_state, key_dim, value_dim, query, output))
             working_slot = slot
@@ -273,8 +279,8 @@ def _advance(run: int, arguments: int, share: int) -> None:
         offsets = _slot_offsets(head, heads, key_heads, key_dim, value_dim)
         state = entry_address(states, path[_STATE_PAGE], layer, head)
         for depth in range(path[_PATH_LENGTH]):
-            data = entry_address(scratch, path[_BATCH_ROW], path[_PATH + depth], layer)
-            _apply_slot(state, state, key_dim, value_dim, data, offsets)
+            slot_address = entry_address(scratch, path[_BATCH_ROW], path[_PATH + depth], layer)
+            _apply_slot(state, state, key_dim, value_dim, slot_address, offsets)
 
 
 @helper
@@ -310,17 +316,22 @@ def _slot_offsets(
 
 @helper
 def _apply_slot(
-    old_state: int, new_state: int, key_dim: int, value_dim: int, data: int, offsets: _SlotOffsets
+    old_state: int,
+    new_state: int,
+    key_dim: int,
+    value_dim: int,
+    slot_address: int,
+    offsets: _SlotOffsets,
 ) -> None:
-    """Apply the scratch slot at the address `data` to `old_state`, and write `new_state`.
+    """Apply the scratch slot at `slot_address` to `old_state`, and write `new_state`.
 
     The two states may have the same address.
     """
-    log_decay = floats(data + offsets.log_decay, 1)[0]
+    log_decay = floats(slot_address + offsets.log_decay, 1)[0]
     # `_decay_and_add` takes only a tuple of integers, so the float is passed as its bits.
     decay_bits = np.float32(np.exp(log_decay)).view(np.int32)
-    key = data + offsets.key
-    update = data + offsets.update
+    key = slot_address + offsets.key
+    update = slot_address + offsets.update
     _decay_and_add((old_state, new_state, key_dim, value_dim, decay_bits, key, update))
 
 
@@ -338,6 +349,7 @@ def _decay_and_add(
     """Write `decay * old_state + outer(key, update)` to `new_state` [key_dim, value_dim].
 
     `decay_bits` holds the bits of the float32 `decay`, because a `vector_loop` takes only integers.
+    Only whole SIMD vectors are read and written, so `value_dim` must be a multiple of their length.
     """
     decay = vectors.broadcast_bits(decay_bits)
     row_bytes = vectors.builder.mul(value_dim, INDEX(FLOAT_BYTES))
@@ -358,7 +370,10 @@ def _decay_and_add(
 def _multiply_by_state(
     vectors: Vectors, state: Value, key_dim: Value, value_dim: Value, query: Value, out: Value
 ) -> None:
-    """Write `query` [key_dim] times `state` [key_dim, value_dim] to `out`."""
+    """Write `query` [key_dim] times `state` [key_dim, value_dim] to `out`.
+
+    Only whole SIMD vectors are read and written, so `value_dim` must be a multiple of their length.
+    """
     row_bytes = vectors.builder.mul(value_dim, INDEX(FLOAT_BYTES))
     for offset, _ in vectors.loop_over_floats(value_dim):
         vectors.store(constant(0), vectors.at(out, offset))
