@@ -20,7 +20,7 @@ from eagle.text.messages import Parts
 
 # A tree's root token may complete a character that began in earlier tokens. So this many earlier
 # tokens are decoded before it.
-_ROOT_CONTEXT = 4
+_CONTEXT_TOKENS = 4
 
 
 def detokenized(chat: Chat, generation: Generation) -> AnswerText:
@@ -44,7 +44,7 @@ def detokenized(chat: Chat, generation: Generation) -> AnswerText:
 def _new_answer_text(chat: Chat, request: Request) -> AnswerText:
     """Return an empty text that watches for a request's stop strings."""
     stops = request.sampling.stop
-    if request.continues:
+    if request.continues:  # The answer continues a raw text, and is not a chat message.
         return AnswerText(Detokenizer(chat.token_table, request.prompt), stops)
 
     # In a chat, a stop string applies only to the content, so that it cannot cut a thought or a
@@ -118,7 +118,7 @@ class TextStream:
     def __init__(self, chat: Chat, drafter: str = "") -> None:
         """Start a stream. `drafter` is the name with which accepted tokens are labelled.
 
-        If a round has `Round.sources`, those names are used in its place.
+        If a round names each token's drafter in `Round.sources`, that name replaces `drafter`.
         """
         self._chat = chat
         self._drafter = drafter
@@ -227,6 +227,10 @@ def _step_and_label(decoder: Detokenizer, token: int) -> str:
 
 
 def _tokens_before(generation: Generation, index: int) -> Sequence[int]:
-    """Return the context for the answer's token at `index`: a few tokens of prompt and answer."""
-    answer_tokens = generation.tokens[max(0, index - _ROOT_CONTEXT) : index]
-    return [*generation.request.prompt[-_ROOT_CONTEXT:], *answer_tokens]
+    """Return the tokens that a `Detokenizer` must read before the answer's token at `index`.
+
+    The prompt's last tokens matter only near the answer's start. Further on, the result skips from
+    them to the answer's latest tokens. That gap is harmless, because none of this text is shown.
+    """
+    answer_tokens = generation.tokens[max(0, index - _CONTEXT_TOKENS) : index]
+    return [*generation.request.prompt[-_CONTEXT_TOKENS:], *answer_tokens]

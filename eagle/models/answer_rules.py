@@ -59,12 +59,12 @@ class AnswerRules:
     def _turn_end_tokens(self, request: Request) -> frozenset[int]:
         """Return the chat template's tokens that end this request's answer, besides EOS.
 
-        A request that continues a raw text gets no such tokens, so it ends only at EOS, as in
-        transformers. It does get them if it asks for JSON, or if its text ends as a chat's prompt
-        does.
+        They apply to a chat, to a request for JSON, and to a raw text that ends with the template's
+        header of an assistant's turn. Any other raw text ends only at EOS, as in transformers.
         """
         ends = self._target.turn_end_ids
-        if not ends or not request.continues or request.sampling.json_schema:
+        is_chat = not request.continues
+        if not ends or is_chat or request.sampling.json_schema:
             return ends
         return ends if self._target.chat.ends_as_a_prompt(request.prompt) else frozenset()
 

@@ -39,7 +39,8 @@ class LoadedDecoder(Decoder):
     """
 
     def __init__(self, name: str) -> None:
-        """Start a decoder that warnings call `name`."""
+        """Start a decoder. `name` identifies the model in warnings."""
+        # This lists the optimizations that had to be switched off, and warns of each one.
         self.step_downs: StepDowns = StepDowns(name)
 
     @property

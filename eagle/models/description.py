@@ -55,8 +55,8 @@ def head_architecture(model: Description, name: str) -> Architecture:
     shape = parse_architecture(config, name)
 
     # `shape` has unscaled RoPE so far. The model's own RoPE replaces that, with two exceptions. One
-    # is a RoPE that `parse_architecture` refuses. The other is Gemma 4's "proportional" type, which
-    # is no scaling: it leaves some channels unrotated, whereas a new head rotates all of them.
+    # is a RoPE that `parse_architecture` refuses. The other is Gemma 4's "proportional" type. That
+    # type leaves some channels unrotated, whereas a new head rotates all of them.
     if model.rope and model.rope.get("rope_type") not in (None, "proportional"):
         with suppress(EagleError):
             shape = parse_architecture(config | {"rope_parameters": model.rope}, name)
@@ -64,7 +64,7 @@ def head_architecture(model: Description, name: str) -> Architecture:
         shape,
         embedding_scale=model.embedding_scale,
         logit_factor=model.logit_factor,
-        family=model.config,
+        family=model.config,  # An MTP head builds its layer from the model's own config.
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from eagle.errors import EagleError
 
 
-def _count(value: Any) -> int:
+def _non_negative_int(value: Any) -> int:
     if type(value) is not int or value < 0:
         raise ValueError("The value is not a non-negative integer.")
     return value
@@ -35,7 +35,7 @@ def _probability(value: Any) -> float:
 def _token_ids(value: Any) -> list[int]:
     """Read one token id, or a list of them, as a list."""
     ids = value if isinstance(value, list) else [value]
-    return [_count(token) for token in ids]
+    return [_non_negative_int(token) for token in ids]
 
 
 def _token_sequences(value: Any) -> list[list[int]]:
@@ -54,7 +54,7 @@ def _sequence_biases(value: Any) -> list[Any]:
 def _length_penalty(value: Any) -> list[Any]:
     """Read the length from which EOS becomes likelier, and the factor by which it does."""
     start, factor = value
-    return [_count(start), _penalty(factor)]
+    return [_non_negative_int(start), _penalty(factor)]
 
 
 class _Setting(NamedTuple):
@@ -70,11 +70,11 @@ _APPLIED_SETTINGS = {
     "sequence_bias": _Setting(_sequence_biases, neutral_value=[]),
     "encoder_repetition_penalty": _Setting(_penalty, neutral_value=1),
     "repetition_penalty": _Setting(_penalty, neutral_value=1),
-    "no_repeat_ngram_size": _Setting(_count, neutral_value=0),
-    "encoder_no_repeat_ngram_size": _Setting(_count, neutral_value=0),
+    "no_repeat_ngram_size": _Setting(_non_negative_int, neutral_value=0),
+    "encoder_no_repeat_ngram_size": _Setting(_non_negative_int, neutral_value=0),
     "bad_words_ids": _Setting(_token_sequences, neutral_value=[]),
-    "min_length": _Setting(_count, neutral_value=0),
-    "min_new_tokens": _Setting(_count, neutral_value=0),
+    "min_length": _Setting(_non_negative_int, neutral_value=0),
+    "min_new_tokens": _Setting(_non_negative_int, neutral_value=0),
     "forced_bos_token_id": _Setting(_token_ids, neutral_value=[]),
     "forced_eos_token_id": _Setting(_token_ids, neutral_value=[]),
     "exponential_decay_length_penalty": _Setting(_length_penalty, neutral_value=[]),
@@ -104,7 +104,7 @@ _UNAPPLIED_SETTINGS = {
 def read_processors(config: Mapping[str, Any], vocab_size: int, name: str) -> dict[str, Any]:
     """Return the validated settings of a generation config that change the logits.
 
-    The keys are transformers' names. An error calls the model `name`.
+    The keys are transformers' names. `name` is the model's name in error messages.
     """
     settings: dict[str, Any] = {}
     for key, setting in _APPLIED_SETTINGS.items():

@@ -73,10 +73,10 @@ class Models:
         self.target = target
         warn_of_unapplied(target.generation_config, target.name)
         self.placement = place(options, lambda: self.target.stored_dtype, is_tuned=target.is_tuned)
-        require(
-            target.uses_own_layers or not options.compile or self.backend.is_plain,
-            "--compile needs --backend fast",
-        )
+        # `--kernels plain` ignores `--compile`. Otherwise that flag needs this package's Llama
+        # layers, because it does not apply to transformers' modules.
+        if options.compile and not self.backend.is_plain:
+            require(target.uses_own_layers, "--compile needs --backend fast")
 
         self.lock = threading.RLock()  # Engines share the models, so their steps take turns.
         # The references are weak, so a drafter stays loaded only while some decoding method holds
@@ -105,6 +105,7 @@ class Models:
     @cached_property
     def decoder(self) -> LoadedDecoder:
         """The target with its weights loaded."""
+        # `is_tuned` says whether this kind of model can run on a back end's optimized kernels.
         may_use_compiled_kernels = self.target.is_tuned and self.placement.wants_to_fuse
         if may_use_compiled_kernels and not self.placement.can_fuse:
             # This logs a warning, and records the fallback to slower code.

@@ -48,7 +48,7 @@ _EMBEDDINGS = re.compile(r"(.*\.)?(embed_tokens|embed_in|embeddings|word_embeddi
 
 
 class Lora:
-    """A LoRA adapter in a folder. Error messages call it `name`."""
+    """A LoRA adapter in a folder. `name` identifies it in error messages."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
@@ -257,7 +257,8 @@ class _Resized(CheckpointView):
 
     def __init__(self, base: Checkpoint, adapter: Checkpoint, replacements: dict[str, str]) -> None:
         """`replacements` maps a name in the base to the name in the adapter."""
-        super().__init__(base, {name: name for name in base.shapes})
+        # Every tensor has the same name in this view as in `base`.
+        super().__init__(base, sources={name: name for name in base.shapes})
         self._adapter = adapter
         self._replacements = replacements
         self._is_floating = {name: base.is_floating(name) for name in base.shapes}

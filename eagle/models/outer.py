@@ -159,6 +159,8 @@ class OuterTarget(StoredTarget):
 class _OuterDecoder(LoadedDecoder):
     """A decoder with only what a head needs: the embeddings and the output layer, on the CPU."""
 
+    # This is the most general kind of draft that the decoder can verify. "tree" rules out no
+    # decoding method, so an attempt to decode reaches the error that says the layers are missing.
     supports = "tree"
 
     def __init__(self, target: OuterTarget, placement: Placement) -> None:

@@ -74,7 +74,8 @@ class Placement:
         """Return why a model with this placement cannot be quantized, or None if it can.
 
         The reason continues a sentence that starts with a flag, as in "--quantize int8 needs
-        numba". `is_tuned` says whether the model can run on a back end's optimized kernels.
+        numba". `is_tuned` says whether the model can run on a back end's optimized kernels. Only
+        causal language models can.
 
         The quantized kernels are among those that the CPU compiles for a fused forward pass. So
         quantizing needs all that fusing needs.

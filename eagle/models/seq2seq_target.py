@@ -28,7 +28,7 @@ _LOGITS_BIAS = "final_logits_bias"  # Most of BART's checkpoints leave this out,
 class Seq2SeqTarget(StoredTarget):
     """A T5, BART or Whisper model. Heads and trees concern only its decoder."""
 
-    needs_inputs = True
+    needs_inputs = True  # Every prompt must carry a text or a recording for the encoder.
 
     def __init__(
         self, files: TargetFiles, templates: Templates, task: str | None, language: str | None
@@ -123,7 +123,7 @@ class Seq2SeqTarget(StoredTarget):
                 model,
                 self._read,
                 placement,
-                keep_int8=[output_path],  # If the rest were int4, the output layer would be int8.
+                keep_int8=[output_path],  # Under int4 quantization, the output layer stays int8.
                 keep_float32=loading.float32_paths(model, placement.dtype),
             )
         model.generation_config = self._settings

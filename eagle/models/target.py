@@ -18,8 +18,9 @@ from eagle.text.chat import Chat
 from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import turn_end_ids
 
-# A `GetDecoder` returns the target's decoder, and loads the model first if necessary. A target that
-# can read the wanted tensor straight from its files does not call it.
+# A `GetDecoder` returns the target's decoder, and loads the model first if necessary. It is passed
+# to the methods that return weights, such as `embeddings`. A target does not call it if it can read
+# those weights straight from its files.
 GetDecoder = Callable[[], LoadedDecoder]
 
 
@@ -139,7 +140,8 @@ class Target(ABC):
     def rope_parameters(self) -> dict[str, Any]:
         """The target's own RoPE parameters.
 
-        They may differ from `shape.rope`, which is the closest RoPE that a head supports.
+        `shape.rope` is the closest RoPE that a head supports. A subclass overrides this property if
+        its model's RoPE may differ from that.
         """
         return self.shape.rope.parameters
 
@@ -148,7 +150,7 @@ class Target(ABC):
         return get_decoder().embed(torch.arange(self.vocab_size)).cpu()
 
     def output_layer(self, get_decoder: GetDecoder) -> OutputLayer:
-        """Return the weights of the output layer, unpacked."""
+        """Return the output layer's weights as ordinary tensors, not in a kernel's layout."""
         return get_decoder().output_layer()
 
     def layer_weight(self, layer: int, module: str) -> Tensor:
@@ -165,12 +167,18 @@ class Target(ABC):
     def prompt_as_decoded(self, prompt: TokenPrompt, stored_ids: list[int] | None) -> TokenPrompt:
         """Return `prompt` with the tokens from which a stored answer was really decoded.
 
-        `stored_ids` are the prompt's tokens as `eagle distill` recorded them, if it did.
+        `stored_ids` are the prompt's tokens as `eagle distill` recorded them, if it did. For most
+        targets, `prompt` already holds those tokens. `Seq2SeqTarget` overrides this method, because
+        a Whisper prompt has a placeholder where decoding put the detected language.
         """
         return prompt
 
     def chat_of_earlier_formats(self) -> Chat:
-        """Return a chat that tokenizes as the training runs of checkpoint formats 1 and 2 did."""
+        """Return a chat that tokenizes as the training runs of checkpoint formats 1 and 2 did.
+
+        Those runs did not escape text such as `<|im_end|>` in a message, so it became a special
+        token.
+        """
         return self.chat.without_escapes
 
     def short_prompt(self, prompt: TokenPrompt, tokens: int) -> TokenPrompt:

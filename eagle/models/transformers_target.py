@@ -2,6 +2,9 @@
 
 A *step down* is a fallback to slower code. `step_downs.add` records which optimization is off and
 why, and logs a warning.
+
+A back end may *pack* weights into the layout that its kernels read. It may then *fuse* the forward
+pass of the packed model into one compiled program.
 """
 
 from typing import Any
@@ -35,6 +38,7 @@ class TransformersTarget(StoredTarget):
 
     def load(self, placement: Placement) -> LoadedDecoder:
         with on_out_of_memory(LESS_MEMORY):
+            # Packing is a step towards fusing, so a model that cannot be fused stays unpacked.
             if placement.can_fuse:
                 decoder = self._load_fused(placement)
             else:

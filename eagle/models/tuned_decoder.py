@@ -45,7 +45,8 @@ class TunedDecoder(LoadedDecoder):
         self.vocab_size = network.vocab_size
         self.fast_paths: list[str] = []
 
-        dtype = network.like.dtype  # The network computes in this dtype.
+        # `like` is a template tensor, with the dtype and the device in which the network computes.
+        dtype = network.like.dtype
         self.token_bytes = network.attention_layers.numbers_per_token * dtype.itemsize
         self.pages = ModelPages()
 
@@ -56,8 +57,10 @@ class TunedDecoder(LoadedDecoder):
             one_state_bytes = elements_per_state * state_dtype(dtype).itemsize
             self.state_bytes = STATES_PER_TEXT * one_state_bytes
             # The engine counts memory in tokens, so `state_bytes` is also expressed in tokens.
+            # A token takes `token_bytes` in the cache, plus its last hidden state.
+            hidden_state_bytes = network.hidden_size * dtype.itemsize
             self.state_tokens = tokens_for_states(
-                self.state_bytes, self.token_bytes, network.hidden_size * dtype.itemsize
+                self.state_bytes, self.token_bytes, hidden_state_bytes
             )
             self.pages = ModelPages(partial(StateStore, self.state_tokens))
 
@@ -181,7 +184,11 @@ class TunedDecoder(LoadedDecoder):
 
     @property
     def key_value_width(self) -> int:
-        """The width of `ForwardOutput.keys_and_values`."""
+        """The width of `ForwardOutput.keys_and_values`.
+
+        That tensor joins the keys and values of the last full-attention layer and of the last
+        sliding-window layer.
+        """
         return sum(2 * layer.kv_heads * layer.head_dim for layer in self.last_layers)
 
     @cached_property

@@ -79,7 +79,9 @@ class TiledAttention:
         self, query: Tensor, ranges: Ranges, context: KeysAndValues, drafts: Sequence[KeysAndValues]
     ) -> Tensor:
         """Attend from `query` [1, heads, tokens, head_dim] to the keys that `ranges` allow."""
-        tile_size = max(1, self.tile_size // ranges.group) * ranges.group
+        # A tile holds whole groups of queries, so it needs only the draft keys at its own indices.
+        group_size = ranges.group
+        tile_size = max(1, self.tile_size // group_size) * group_size
         context_keys, context_values = context
         context_length = context_keys.shape[2]
 

@@ -149,12 +149,16 @@ class Recurrent(NamedTuple):
 
         state = self.states[:, layer][pages]
         keys = _by_head(keys, heads)
+        # These say how much each term has decayed by each token. `state_decay` is
+        # [rows, heads, tokens, 1], and `slot_decays` is [rows, heads, tokens, slots]. The latter is
+        # 0 for a slot that is off the token's path, which applies the tree's mask.
         state_decay, slot_decays = _decays(log_decays.transpose(1, 2)[:, :, None], visible[:, None])
 
         new_updates = value.transpose(1, 2).to(state.dtype)
         if gate is not None:
-            # Under the delta rule, a token's update depends on its ancestors' updates. Ancestors
-            # lie in earlier slots, so the updates solve one lower triangular system.
+            # Under the delta rule, a token's update depends on its ancestors' updates:
+            #     update[t] + sum(overlaps[t, s] * update[s]) = gate * (value - from_state)[t]
+            # The sum runs over the slots s before t, so this is one lower triangular system.
             new_keys = keys[:, :, earlier_slots:]
             gate = gate.transpose(1, 2)[..., None]
             overlaps = gate * slot_decays * (new_keys @ keys.mT)

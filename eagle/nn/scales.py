@@ -31,7 +31,7 @@ def expand_partial_blocks(scales: Tensor, shape: Sequence[int], block: Sequence[
 
 
 def scaled(weight: Tensor, scales: Tensor, block: Sequence[int], name: str) -> Tensor:
-    """Return `weight` multiplied by its `scales`, in float32. An error calls the matrix `name`.
+    """Return `weight` multiplied by its `scales`, in float32. `name` is for error messages.
 
     `block` holds a block's height and width, and is empty if the config names no block size.
     """

@@ -76,8 +76,10 @@ class SlotCache(PageTable):
         at a length where it saved its state.
         """
         num_cached_tokens = [0] * len(committed.counts)
+        # `shared` holds each row's saved prefix that matches its prompt, or None.
         for row, prefix in enumerate(committed.shared):
             if prefix:
+                # `restore` also calls `reusable`, so it restores just this many tokens.
                 num_cached_tokens[row] = prefix.saved.reusable(prefix.length)
                 self.restore(row, prefix.saved, prefix.length)
         return num_cached_tokens

@@ -56,6 +56,8 @@ class LayerStack(nn.ModuleList):
         """Run in plain torch. List the inputs of the layers in `taps`, then the final output."""
         rotation = self._rope.at(attend.positions, hidden.dtype, self.ops)
         states = []
+        # The hidden state between two layers is `hidden + update`, where `update` is the earlier
+        # layer's MLP output. The later layer adds the two, and returns that sum as `layer_input`.
         update = None
         for index, layer in enumerate(self):
             layer_input, hidden, update = layer(hidden, update, rotation, attend)

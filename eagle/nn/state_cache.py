@@ -29,7 +29,8 @@ from eagle.core.tree_mask import TreeMask
 from eagle.nn.cache import Attention, AttentionLayers, CachedAttention, KVCache
 from eagle.nn.recurrent import ConvolutionShape, Recurrent, ScanShape
 
-# While a text is decoded, it holds its present state and up to two checkpoints.
+# While a text is decoded, it holds its present state and at most the "prompt" and "branch"
+# checkpoints. When the text is saved, a copy of its present state becomes the "end" checkpoint.
 STATES_PER_TEXT = 3
 # In the next turn of a conversation, the chat template may change up to this many tokens at the end
 # of the previous prompt, for example by dropping "<think>".
@@ -64,9 +65,13 @@ class RecurrentLayers(NamedTuple):
     @property
     def page_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the two tensors that hold one row's recurrent state for all the layers."""
+        num_convolutions = self.convolutions
+        num_scans = self.scans
+        channels, kernel_size = self.convolution
         return {
-            "windows": (self.convolution.taps - 1, self.convolutions, self.convolution.channels),
-            "states": (self.scans, self.scan.heads, self.scan.key_dim, self.scan.value_dim),
+            # A convolution's window holds its last inputs, which the next token will read.
+            "windows": (kernel_size - 1, num_convolutions, channels),
+            "states": (num_scans, self.scan.heads, self.scan.key_dim, self.scan.value_dim),
         }
 
     @property
@@ -286,9 +291,8 @@ class StateCache(KVCache):
                 record.checkpoints["branch"] = checkpoint
 
         # The new prompt shares `length` tokens with the saved text, and a later prompt may share
-        # them too. So a checkpoint is planned at `length`, unless the restored one is nearly as
-        # long. The allowed gap is the same as that between a "prompt" checkpoint and its prompt's
-        # end.
+        # them too. So a checkpoint is planned at `length`, unless the restored checkpoint is at
+        # most `_REWRITTEN_TOKENS` tokens shorter.
         if length > num_cached_tokens + _REWRITTEN_TOKENS:
             record.planned["branch"] = length
         self._set_rows(self._rows)  # The row's state may have a new page, so drop `_state_pages`.

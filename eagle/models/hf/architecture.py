@@ -14,7 +14,8 @@ from eagle.nn.rope import text_rope
 # Each family spells the limit on a text's length in one of these ways.
 _LENGTH_LIMITS = ("max_position_embeddings", "max_seq_len", "context_length")
 _NO_LIMIT = 2**20
-_TEXT_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "sliding_window")
+# A multimodal config keeps these keys in its `text_config`.
+_TEXT_MODEL_SIZE_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "sliding_window")
 # An error from transformers is cut to this many characters, because it may list every known model
 # type.
 _MAX_CAUSE_LENGTH = 300
@@ -73,7 +74,7 @@ def _refuse_ignored_sizes(files: TargetFiles, config: Any) -> None:
         return
     ignored = [
         key
-        for key in _TEXT_SIZES
+        for key in _TEXT_MODEL_SIZE_KEYS
         if key in files.config and files.config[key] != global_value(text_config, key)
     ]
     require(
@@ -139,8 +140,7 @@ def logit_factor(config: Any) -> float:
     """Return the factor on a model's logits. Cohere multiplies them, and Granite divides them."""
     multiplier = global_value(config, "logit_scale")
     divisor = global_value(config, "logits_scaling")
-    factor = multiplier if multiplier else 1
-    return float(factor / divisor if divisor else factor)
+    return float((multiplier or 1) / (divisor or 1))
 
 
 def output_sizes(layer: Any) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from eagle.models.hf.private import private
 _PREPARED_KEYWORDS = {"position_ids", "logits_to_keep", "use_cache", "cache_position", "tokenizer"}
 _CACHE_KEYWORDS = {"cache", "past_key_values", "cache_params"}
 
+# This method takes the keywords that are meant for the decoding loop out of those of `generate`.
 _original_extraction = private(GenerationMixin, "_extract_generation_mode_kwargs")
 _loop_ids: set[int] = set()  # The `id` of each live loop that was given to `keep_tokenizer_for`.
 
@@ -65,6 +66,11 @@ def _forget_loop(loop_id: int) -> None:
 def _extract_and_keep_tokenizer(
     model: Any, custom_generate: Any, kwargs: dict[str, Any], *other_arguments: Any
 ) -> Any:
+    """Wrap transformers' `_extract_generation_mode_kwargs`, which picks a loop's keywords.
+
+    The original drops `tokenizer` for a custom loop, although `stop_strings` need it. It is put
+    back if the loop was given to `keep_tokenizer_for`.
+    """
     tokenizer = kwargs.get("tokenizer")  # The original method removes it from `kwargs`.
     extracted = _original_extraction(model, custom_generate, kwargs, *other_arguments)
     if tokenizer is not None and id(custom_generate) in _loop_ids:

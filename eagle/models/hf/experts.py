@@ -103,7 +103,10 @@ class ExpertTally:
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Count the experts of the forward passes within this context."""
+        """Count the experts of the forward passes within this context.
+
+        Only unpacked layers need a hook for that. A packed layer's kernel always counts them.
+        """
         with ExitStack() as hooks:
             for layer in self._count_by_unpacked_layer:
                 hooks.enter_context(layer.register_forward_pre_hook(self._count))

@@ -78,8 +78,10 @@ def load_model(
         model = model.to(device)
     if files.lora:
         _merge_adapter(files, model)
+    # The model must not change if its files are rewritten later. For a sharded model, it is
+    # `load_sharded_decoder` that decides which tensors to copy.
     if not sharding:
-        _copy_mapped_tensors(model)
+        _copy_memory_mapped_tensors(model)
     files.checkpoint.require_unchanged()
     return model.requires_grad_(False)
 
@@ -125,12 +127,12 @@ def _require_floating(files: TargetFiles, model: Any) -> None:
     )
 
 
-def _copy_mapped_tensors(model: Any) -> None:
+def _copy_memory_mapped_tensors(model: Any) -> None:
     """Copy any memory-mapped weights, so that rewriting their file does not change the model."""
     for tensor in chain(model.parameters(), model.buffers()):
-        is_plain = type(tensor.data) is torch.Tensor and tensor.is_cpu
+        is_ordinary_cpu_tensor = type(tensor.data) is torch.Tensor and tensor.is_cpu
         # A storage cannot be resized if torch does not own its memory, as with a mapped file.
-        if is_plain and not tensor.untyped_storage().resizable():
+        if is_ordinary_cpu_tensor and not tensor.untyped_storage().resizable():
             tensor.data = tensor.data.clone()
 
 

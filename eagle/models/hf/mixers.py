@@ -90,7 +90,8 @@ class Mixers:
         self._model = model
         self._configs = _configs_in(model)
         for config in self._configs:
-            private(config, _ATTENTION_FIELD)  # This raises `Unsupported` if the field is missing.
+            # `using` overrides this field. Reading it now raises `Unsupported` if it is missing.
+            private(config, _ATTENTION_FIELD)
         self._recurrent_overrides: list[_Override] = []
         for module in model.modules():
             self._recurrent_overrides += _recurrent_overrides(module)
@@ -185,8 +186,8 @@ def _overridden(overrides: list[_Override]) -> Iterator[None]:
                 vars(owner)[name] = original
 
 
-# Each function from `_note_mask` to `_mamba2` replaces one of transformers' functions, so it takes
-# the same arguments as the original.
+# `_note_mask`, `_note_attention`, `_attend`, `_convolve`, `_delta_rule` and `_mamba2` each replace
+# one of transformers' functions, and take the same arguments as the original.
 
 
 def _note_mask(
@@ -319,7 +320,7 @@ def _scan(
     """Run the next scan layer of the present pass, through the pass's `Mix`."""
     current = _current_pass.get()
     value_dim = value.shape[3]
-    # The CPU's kernel reads whole vectors, so the values are padded to fill the last vector.
+    # The CPU's kernel reads whole SIMD vectors, so `value` is padded to a multiple of their width.
     padding = -value_dim % _VECTOR_WIDTH
     if padding:
         value = F.pad(value, (0, padding))

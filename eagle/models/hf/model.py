@@ -68,6 +68,7 @@ class HfModel:
             return None if scored is None else take(last_state, scored.to(last_state.device))
 
         tapped_layers = list(taps) if taps else False
+        # cuDNN is turned off because its attention is slow to plan each new shape.
         with self.output_module.register_forward_pre_hook(intercept), without_cudnn():
             result = self.model(input_ids=tokens, output_hidden_states=tapped_layers, **inputs)
         require(

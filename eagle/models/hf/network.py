@@ -58,11 +58,9 @@ class HfNetwork(Network):
         self.recurrent_layers = survey.recurrent_layers()
         # If the pass reached none of our mixers, the model's attention bypasses transformers'
         # interface, and cannot be replaced.
-        require(
-            self.attention_layers.shapes or self.recurrent_layers.numbers,
-            "it has its own attention",
-            Unsupported,
-        )
+        recurrent_state_size = self.recurrent_layers.numbers
+        calls_our_mixers = bool(self.attention_layers.shapes) or recurrent_state_size > 0
+        require(calls_our_mixers, "it has its own attention", Unsupported)
 
     @property
     def model(self) -> nn.Module:
@@ -70,7 +68,10 @@ class HfNetwork(Network):
 
     @property
     def like(self) -> Tensor:
-        """A tensor that has the dtype and the device in which the network computes."""
+        """A template for new tensors, as in `like.new_zeros(...)`.
+
+        It is empty, but has the dtype and the device in which the network computes.
+        """
         return self._dtype_and_device
 
     @property
@@ -134,12 +135,13 @@ class _FusedPass:
         self._layers = layers
         self._tracer = backend.new_tracer(hf.model, layers)
         self.advance_states = self._tracer.advance_states
-        self._source = torch.zeros(1, 1, 1)  # A program reads a token's id as one float32 number.
+        # A program reads a token's id as one float32 number.
+        self._token_id_input = torch.zeros(1, 1, 1)
 
         last_states = []
 
-        # The copy makes the last hidden state a distinct tensor in the trace. The first program
-        # ends at that tensor, and the second starts from it.
+        # The copy makes the last hidden state a distinct tensor in the trace. The features
+        # program ends at that tensor, and the logits program starts from it.
         def keep_last_state(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
             last_states.append(arguments[0].clone())
             return last_states[0]
@@ -147,17 +149,20 @@ class _FusedPass:
         with (
             hf.output_module.register_forward_pre_hook(keep_last_state),
             mixers.using(self._tracer) as recorded,
-            self._tracer.recording(self._source),
+            self._tracer.recording(self._token_id_input),
         ):
             result = hf.model(
                 position_ids=hf.position_ids(self._tracer.positions),
-                input_ids=self._tracer.as_ids(self._source),
+                input_ids=self._tracer.as_ids(self._token_id_input),
                 use_cache=False,
                 output_hidden_states=True,
             )
         self._hidden_states = result.hidden_states
         self._last_state = last_states[0]
         self._keys_and_values = recorded.keys_and_values
+        # Only the logits program is compiled here. The features program depends on which layers a
+        # caller wants, so `run` compiles it. `compile` takes a function that lists the results,
+        # because it needs them only the first time that it sees a key, here "logits".
         self._logits_program = self._tracer.compile(
             "logits", self._last_state, lambda: [result.logits]
         )
@@ -185,7 +190,7 @@ class _FusedPass:
             return [*tensors, self._last_state]
 
         key = (tuple(key_value_layers), tuple(taps))
-        features_program = self._tracer.compile(key, self._source, results)
+        features_program = self._tracer.compile(key, self._token_id_input, results)
         token_ids = tokens[..., None].float()  # A program's input must be vectors of float32.
         features = features_program.run_over(token_ids, attention)
 

@@ -33,6 +33,7 @@ _MAX_INPUTS_PER_OUTPUT = 16
 def load_packed(files: TargetFiles, placement: Placement) -> Any:
     """Return the model with packed layers, or raise `Unsupported` if it must load unpacked."""
     # A model with an adapter or with quantized weights cannot load by layer, so it loads whole.
+    # Quantized weights can be packed only if `load_model` dequantizes them, as it does FP8.
     if files.lora or files.quantization:
         model = load_model(files, placement.device, placement.dtype, device_map=None)
         require(not getattr(model, "is_quantized", False), "it is already quantized", Unsupported)
@@ -84,6 +85,7 @@ def _packed(module: Any, placement: Placement, *, is_output: bool) -> nn.Module:
     if not is_output and inputs > _MAX_INPUTS_PER_OUTPUT * outputs:
         placement = replace(placement, precision="none")
 
+    # The output layer stays in int8 even if the other layers are quantized to int4.
     layer = placement.pack(weight, bias, keeps_int8=is_output)
     # A packed layer has no `weight` or `bias`, but the model's code may look at them. Going through
     # `vars` sets them as plain attributes, which `nn.Module` does not register.
@@ -134,6 +136,7 @@ def _narrow_embeddings(model: Any, placement: Placement) -> None:
         # first.
         del module.weight
         module.weight = stand_in
+        # A tied output layer gets the real table, because it will be packed from those numbers.
         if output_layer.weight is weight:
             output_layer.weight = nn.Parameter(table, requires_grad=False)
 
@@ -151,6 +154,8 @@ def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
     unused = []
     for names in _grouped_by_layer(files.checkpoint.shapes):
         tensors = {name: files.checkpoint.read(name) for name in names}
+        # The loader casts each tensor to its parameter's dtype. Giving the parameters this layer's
+        # stored dtype avoids a float32 copy of each matrix.
         _set_dtype_of_unread_matrices(model, _matrix_dtype(tensors))
         with without_progress_bars():
             report, _ = convert_and_load_state_dict_in_model(model, tensors, settings)

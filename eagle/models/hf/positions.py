@@ -62,6 +62,7 @@ def reads_positions_from_cache(hf: HfModel) -> bool:
 def _logits_with(hf: HfModel, positions: Tensor, cache: _ClaimingCache) -> Tensor:
     """Return the logits [tokens, vocab] of a short text at `positions` [1, tokens], on `cache`."""
     token_ids = positions % hf.vocab_size  # Any ids will do, if they are the same in every call.
+    # The choice of experts is fixed, so that rounding cannot send a token to another expert.
     with with_fixed_experts():
         output = hf.model(
             input_ids=token_ids,

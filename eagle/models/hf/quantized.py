@@ -80,10 +80,10 @@ def ask_to_dequantize(config: Any, files: TargetFiles) -> None:
     """Change transformers' `config` so that `from_pretrained` returns an unquantized model."""
     method = files.quant_method
     if method == "fp8":
-        # This call only checks that the method exists. If transformers renamed it, the override in
-        # `_DequantizeByBlocks` would silently have no effect.
+        # This call only checks that `_dequantize_one` exists. If transformers renamed it, the
+        # override in `_DequantizeByBlocks` would silently have no effect.
         private(finegrained_fp8.Fp8Dequantize, "_dequantize_one")
-        method = _DEQUANTIZED_FP8
+        method = _DEQUANTIZED_FP8  # This selects our quantizer, which uses `_DequantizeByBlocks`.
     config.quantization_config = files.quantization | {"quant_method": method, "dequantize": True}
 
 
@@ -98,8 +98,9 @@ def cast_unquantized_weights(model: Any, dtype: torch.dtype) -> None:
         kept_in_float32 += private_list(model, "_keep_in_fp32_modules")
 
     for name, parameter in model.named_parameters():
-        is_plain = parameter.is_floating_point() and parameter.itemsize > 1
-        if type(parameter) is nn.Parameter and is_plain and name.endswith(".weight"):
+        # FP8 is floating point too, but takes only one byte.
+        is_unquantized = parameter.is_floating_point() and parameter.itemsize > 1
+        if type(parameter) is nn.Parameter and is_unquantized and name.endswith(".weight"):
             is_kept = any(re.search(pattern, name) for pattern in kept_in_float32)
             parameter.data = parameter.data.to(torch.float32 if is_kept else dtype)
 

@@ -107,7 +107,7 @@ class PlainDecoder(HfDecoder):
         return RowCache(rows)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
-        """Run each row by itself. The subclasses inherit this method, so it handles chains too."""
+        """Run each row by itself. This also handles chains of drafts, for `ChainDecoder`."""
         rows = batch.cache.rows
         texts = batch.tokens.tolist()
         if batch.mask is None:

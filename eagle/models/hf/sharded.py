@@ -43,7 +43,7 @@ def load_sharded_decoder(
 
     num_groups = torch.distributed.get_world_size() // group_size
     sharding = DistributedConfig(tp_size=group_size, dp_replicate_size=num_groups)
-    model = load_model(files, placement.device, placement.dtype, None, sharding)
+    model = load_model(files, placement.device, placement.dtype, device_map=None, sharding=sharding)
 
     local_share = _keep_only_local_shards(model)
     message = "the target is sharded over %d ranks, and each holds %.0f%% of its weights"

@@ -54,23 +54,25 @@ class SurveyedMask:
 
     tensor: Tensor
     rule: Callable[..., Tensor]  # The rule takes a row, a head, a query's position and a key's.
-    size: int | None  # The length of a window or of a chunk, as the model stated it.
+    stated_window: int | None  # The length of a window or of a chunk, as the model stated it.
 
     def window(self) -> int | None:
         """Return the mask's sliding window, or None if a token sees the whole text before it.
 
-        Raise `Unsupported` for any other rule.
+        The window is the one that the model stated. This method checks that `rule` really applies
+        it, and raises `Unsupported` for any other rule.
         """
-        limit = self.size if self.size else 2 * _FAR_POSITION
+        # The rule is tried at the window's edge. Without a window, a very long distance is tried.
+        edge = self.stated_window if self.stated_window else 2 * _FAR_POSITION
         # At the last position of a chunk, chunked attention sees the same keys as a sliding window.
         # Testing two neighbouring positions tells them apart.
-        queries = torch.tensor([[limit], [_FAR_POSITION], [_FAR_POSITION + 1]])
-        distances = torch.tensor([*_NEAR_DISTANCES, limit - 1, limit, limit + 1, _FAR_POSITION])
+        queries = torch.tensor([[edge], [_FAR_POSITION], [_FAR_POSITION + 1]])
+        distances = torch.tensor([*_NEAR_DISTANCES, edge - 1, edge, edge + 1, _FAR_POSITION])
         keys = (queries - distances).clamp(min=0)
 
         in_window = keys <= queries
-        if self.size:
-            in_window &= queries - keys < self.size
+        if self.stated_window:
+            in_window &= queries - keys < self.stated_window
 
         # A model without weights has no device on which the rule could be computed.
         device = "cpu" if self.tensor.is_meta else self.tensor.device
@@ -81,7 +83,7 @@ class SurveyedMask:
             "some of its layers attend in chunks, or by another rule than a sliding window",
             Unsupported,
         )
-        return self.size
+        return self.stated_window
 
 
 @dataclass(frozen=True, eq=False)

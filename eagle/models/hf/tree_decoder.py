@@ -34,7 +34,8 @@ class TreeDecoder(HfDecoder):
         require_layer_types(self.hf.config, ATTENTION_LAYER_TYPES)
         self.pages: ModelPages = ModelPages()
         self._expert_tally = ExpertTally(model, self.device)
-        # The survey is the record of a trial pass, which shows the masks that the layers use.
+        # `Mixers` swaps out the model's attention functions, here for one trial pass. The survey is
+        # the record of that pass, and shows the masks that the layers use.
         self._survey = Mixers(model).survey(self.device)
 
     @cached_property
@@ -56,8 +57,10 @@ class TreeDecoder(HfDecoder):
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
         if batch.mask is None:  # A batch without a tree's mask is a prefill.
+            # It runs in chunks, and only each row's last token gets logits.
             output = prefill_with_scored_chunks(batch, partial(self._run, batch))
         else:
+            # `scored` picks the tokens that get logits. None picks all of the tree's nodes.
             output = self._run(batch, batch.tokens, batch.mask, scored=None)
         experts = self._expert_tally.mean() if batch.wants_experts else None
         return output if experts is None else output._replace(experts=experts.unsqueeze(0))

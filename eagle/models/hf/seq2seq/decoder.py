@@ -98,7 +98,7 @@ class Seq2SeqDecoder(LoadedDecoder):
         is_spectrogram = source.dim() == 3  # Token ids have only two axes.
         if is_spectrogram:
             source = source.to(self._dtype)
-        with without_cudnn():
+        with without_cudnn():  # cuDNN's attention is slow to plan each new length of source.
             states = self.model.get_encoder()(source).last_hidden_state
 
         encoded = EncodedInputs(prompt, states, self._encoder_digest)
@@ -167,13 +167,13 @@ class Seq2SeqDecoder(LoadedDecoder):
         positions = layout.positions.clamp(max=self._max_positions - 1)
         hidden = parts.start(self.embed(tokens), positions)
 
-        score_bias = layout.additive_mask(None, hidden.dtype)
+        score_bias = layout.additive_mask(window=None, dtype=hidden.dtype)
         if parts.position_bias:
             distances = layout.key_positions[:, None] - layout.positions[:, :, None]
             score_bias = score_bias + parts.position_bias(distances)
 
         tapped = []
-        with without_cudnn():
+        with without_cudnn():  # cuDNN's attention is slow to plan each new shape.
             for index, block in enumerate(parts.blocks):
                 if index in taps:
                     tapped.append(hidden)
