@@ -31,9 +31,12 @@ from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import answer_header, has_only_marks
 from eagle.utils.files import is_unicode
 
+# Tokenizing a huge text could take gigabytes, so `Chat.clipped` first cuts it to a little more than
+# a token limit can hold. The next three constants decide where it cuts.
 _LONG_TEXT = 32_000  # A text of fewer characters is always tokenized whole.
 _CHARACTERS_PER_TOKEN = 8  # This is a generous guess: most texts have about four.
-_SPARE_TOKENS = 256  # Cutting a text changes only its last few tokens, far fewer than this.
+_SPARE_TOKENS = 256  # This many more tokens are kept, because a cut may change the last few.
+
 _MAX_HEADER_TOKENS = 128  # The header that starts an assistant's turn is shorter than this.
 # This word is encoded where any ordinary text will do, for example to see which start tokens the
 # tokenizer puts before a text.
@@ -66,6 +69,7 @@ class Chat:
             logging.getLogger(__name__).info("%s ships no chat template; using %s", name, fallback)
             template = read_template(Path(fallback))
         if template:
+            # Vicuna's template is adapted to the tokenizer's spacing. Others stay as they are.
             template = for_tokenizer(template, folder)
 
         self.given_template = template  # This is None if the model's own template is used.
@@ -80,6 +84,7 @@ class Chat:
         self, messages: Sequence[Message], variables: Variables | None = None
     ) -> TokenPrompt:
         """Return the prompt for the assistant's next answer. The template also gets `variables`."""
+        # A conversation carries any audio among its `variables`, but this model reads only text.
         self.refuse_audio(variables)
         text = self.template.prompt(messages, variables)
         self._refuse_huge_text(text)
@@ -129,9 +134,7 @@ class Chat:
 
         Marks that the template adds after that header, such as `<think>`, are allowed.
         """
-        ending = self.decode_with_special_tokens(
-            ids[-_MAX_HEADER_TOKENS:]
-        )  # This keeps the special tokens.
+        ending = self.decode_with_special_tokens(ids[-_MAX_HEADER_TOKENS:])
         header = self._answer_header
         if not header or header not in ending:
             return False

@@ -31,12 +31,13 @@ def for_tokenizer(template: str, folder: Path) -> str:
     """Adapt the Vicuna template to the tokenizer in `folder`. Any other template is unchanged.
 
     The later turns of a conversation must get the same token ids as in upstream EAGLE's scripts.
-    Those scripts run on transformers 4, which put a space after each special token unless the
-    tokenizer's config turned `legacy` off. transformers 5 adds no such space, so the template must
-    write it.
+    Those scripts run on transformers 4. Its SentencePiece tokenizers put a space after each special
+    token, unless their config turned `legacy` off. transformers 5 adds no such space, so the
+    template must write it.
     """
     is_vicuna = template == read_template(Path("vicuna"))
-    if not is_vicuna or not (folder / "tokenizer.model").exists():
+    is_sentencepiece = (folder / "tokenizer.model").exists()
+    if not (is_vicuna and is_sentencepiece):
         return template
 
     config = folder / "tokenizer_config.json"

@@ -34,6 +34,8 @@ class ControlTokens:
         if not isinstance(value, list | tuple):
             return value
 
+        # A template may join a message's text parts, so a control token could span two of them.
+        # The parts are therefore escaped together.
         if all(_is_text_part(item) for item in value):
             texts = self._escaped_texts([part["text"] for part in value])
             return [{**part, "text": text} for part, text in zip(value, texts, strict=True)]

@@ -87,8 +87,11 @@ class _CallMarks(NamedTuple):
     def closing_after(self, before: str) -> str:
         """Return a pattern that closes a call only where the preceding text matches `before`.
 
-        That keeps a mark inside an argument from closing the call. In `<all><a>1</a><a>2</a></all>`
-        the `closing` is `</a>`, the `later_opening` is `<a>`, and the `last_closing` is `</all>`.
+        For example, `before` may match the `)]` that ends a list of calls in Python's syntax. A
+        closing mark that an argument merely quotes then does not close the call.
+
+        The code uses three marks. In `<all><a>1</a><a>2</a></all>`, the `closing` is `</a>`, the
+        `later_opening` is `<a>`, and the `last_closing` is `</all>`.
         """
         if self.closing:
             # `_preceded_by` only tests the position, so the mark is repeated to consume it.
@@ -241,6 +244,9 @@ def _tagged_calls(one_call: str, two_calls: str) -> Field | None:
 def _argument_pattern(key_opening: str, before_value: str, value_closing: str) -> str:
     """Return the pattern of one tagged argument, which captures its `key` and its `value`.
 
+    In `<parameter=x>1</parameter>`, the `key_opening` is `<parameter=`, `before_value` is `>`, and
+    the `value_closing` is `</parameter>`.
+
     The value keeps all its whitespace, except for the newlines that the template itself adds.
     """
     key_start = _mark_pattern(key_opening)
@@ -251,7 +257,9 @@ def _argument_pattern(key_opening: str, before_value: str, value_closing: str) -
     if value_closing.startswith("\n"):
         value_end = r"\n?" + value_end
 
-    # A value that runs into the next argument has lost its closing tag, and must not match.
+    # A value must not contain the start of another argument. If it does, the model forgot to close
+    # the value. Where the template puts each argument on its own line, only a tag at the start of
+    # a line counts as another argument.
     line_break = r"\n" if value_closing.endswith("\n") else ""
     next_argument = f"{line_break}{key_start}{_ARGUMENT_KEY}{value_start}"
     key = rf"(?P<key>{_ARGUMENT_KEY})"
@@ -261,12 +269,15 @@ def _argument_pattern(key_opening: str, before_value: str, value_closing: str) -
 
 
 def _python_calls(one_call: str, two_calls: str) -> Field | None:
-    """Derive the layout in which the calls are one list in Python's syntax."""
+    """Derive the layout in which the calls are one list in Python's syntax.
+
+    `two_calls` is not needed, because the marks surround the whole list and not each call.
+    """
     before_list, is_python, after_name = one_call.partition(f"[{FIRST_CALL.name}(")
     if not is_python:
         return None
     _, _, after_list = after_name.partition(")]")
-    marks = _CallMarks.around(before_list, None, after_list)
+    marks = _CallMarks.around(before=before_list, between=None, after=after_list)
 
     function = {"name": "{name}", "arguments": "{arguments}"}
     return {

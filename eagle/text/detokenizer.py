@@ -82,8 +82,9 @@ class Detokenizer:
     def step(self, token: int) -> str:
         """Return the characters that `token` completes.
 
-        `table.hidden` holds the special tokens that an answer's text leaves out. For one of those,
-        the result is the token's name, and the decoder's state does not change.
+        A special token in `table.hidden` does not change the decoder's state. Its name, such as
+        `<|im_end|>`, is returned so that the token can be labelled. The caller must leave that name
+        out of the answer's text.
         """
         if token in self.table.hidden:
             return str(self.table.tokenizer.id_to_token(token))

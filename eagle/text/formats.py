@@ -2,8 +2,8 @@
 
 An answer may hold a *thought* (the model's reasoning), its *content* (the reply itself) and tool
 *calls*. A response template tells transformers' parser which *marks*, such as `<think>`, open and
-close each of those. If the tokenizer ships a response template, that one is used. Otherwise one is
-put together here:
+close each of those. Its entry for one of those parts is called a *field*. If the tokenizer ships a
+response template, that one is used. Otherwise one is put together here:
 
 - The thought's marks are those of a format in `known_formats.toml`, or else those that the chat
   template renders.
@@ -102,12 +102,15 @@ class ResponseFormat:
 
         # All the other marks belong to neither the thought nor the content, and are skipped.
         skipped_patterns = _turn_ending_patterns(turn_closing)
-        after_thought = closing.strip().removeprefix(end_of_thought)
-        if after_thought.strip():
-            skipped_patterns.append(_mark_after(loose_pattern(end_of_thought), after_thought))
+        rest_of_closing = closing.strip().removeprefix(end_of_thought)
+        if rest_of_closing.strip():
+            skipped_patterns.append(
+                _pattern_for(rest_of_closing, after=loose_pattern(end_of_thought))
+            )
+        # A lead such as `<think></think>` needs no pattern, because `thought_field` matches it.
         lead_is_an_empty_thought = opening.strip() in lead
         if lead.strip() and not lead_is_an_empty_thought:
-            skipped_patterns.append(_mark_after(r"\A", lead))
+            skipped_patterns.append(_pattern_for(lead, after=r"\A"))
 
         # The parser drops any text that matches the content's `close_pattern`, and then goes on
         # reading content. That is how these marks get skipped.
@@ -194,13 +197,14 @@ def _template_of(fields: Fields) -> ResponseTemplate:
     return {"start_anchor_pattern": anchor, "fields": {"content": {}} | fields}
 
 
-def _mark_after(before: str, mark: str) -> str:
-    """Return a pattern that matches `mark` only where the pattern `before` precedes it."""
+def _pattern_for(mark: str, *, after: str) -> str:
+    """Return a pattern that matches `mark` only where it follows a match of the pattern `after`."""
     pattern = loose_pattern(mark)
     ends_in_a_word = mark.rstrip()[-1].isalnum()
     if ends_in_a_word:
         pattern += r"\b"
-    return rf"(?={pattern})(?<=(?:{before})\s*){pattern}"
+    # The lookahead only saves time: the slow lookbehind then runs only where the mark stands.
+    return rf"(?={pattern})(?<=(?:{after})\s*){pattern}"
 
 
 def _turn_ending_patterns(turn_closing: str) -> list[str]:
@@ -216,7 +220,10 @@ def _turn_ending_patterns(turn_closing: str) -> list[str]:
 
 
 def _call_candidates(known_formats: list[KnownFormat], render: RenderCalls) -> Iterator[Field]:
-    """Yield the fields that might read a model's calls: the known ones, and then derived ones."""
+    """Yield the response-template entries that might parse a model's tool calls.
+
+    Those of `known_formats` come first, and then those derived from the calls that `render` writes.
+    """
     for known_format in known_formats:
         if CALLS_FIELD in known_format.fields:
             yield known_format.fields[CALLS_FIELD]

@@ -21,9 +21,10 @@ class KnownFormat(NamedTuple):
     signs: list[str]
     """Texts that identify the family, when found in a chat template, a vocabulary or an answer."""
     fields: dict[str, dict[str, Any]]
-    """The fields of the family's response template."""
+    """How transformers' parser finds each part of an answer, as the `fields` of a response
+    template. An example is `{"reasoning_content": {"open_pattern": ..., "close_pattern": ...}}`."""
     thought_closing: str = ""
-    """The text that ends a thought and starts the content, if the fields describe a thought."""
+    """The text that ends a thought and starts the reply. It is empty if no thought is described."""
 
 
 def formats_shown_by(text: str) -> list[KnownFormat]:

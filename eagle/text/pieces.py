@@ -34,7 +34,7 @@ def last_piece(text: str) -> str:
 
 
 def shared_pieces(first: str, second: str) -> int:
-    """Return the length of two texts' common prefix, cut back so that it splits no tag or word."""
+    """Count the characters in two texts' common prefix, cut back to split no tag or word."""
     first_pieces = pieces_of(first)
     shared_count = common_prefix_length(first_pieces, pieces_of(second))
     return len("".join(first_pieces[:shared_count]))

@@ -56,7 +56,7 @@ class Renderer:
 
     def as_given(self, messages: Sequence[Message]) -> str:
         """Render messages as they are, without converting or escaping them."""
-        return self._apply(list(messages), None)
+        return self._apply(list(messages), variables=None)
 
     def probe(
         self, messages: list[Message], variables: Variables | None = None, *, prompts: bool = False
@@ -154,7 +154,8 @@ class Renderer:
         """The names that a template's variables may not have.
 
         Variables are passed to `apply_chat_template` as keywords. One that had the name of a real
-        parameter, such as `chat_template` or `tokenize`, would change what that method does.
+        parameter, such as `chat_template` or `tokenize`, would change what that method does. The
+        parameters `tools` and `documents` are allowed, because they are meant for the template.
         """
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
         return {*parameters, "messages"} - {"tools", "documents"}

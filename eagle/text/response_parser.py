@@ -39,7 +39,11 @@ def parse_turn(turn: str, template: ResponseTemplate, tools: list[Any]) -> dict[
 
 
 class RegionParser:
-    """Reads one turn piece by piece, and reports where each region opens and closes."""
+    """Reads one turn piece by piece, and reports where each region opens and closes.
+
+    A region is one part of the turn: the reasoning, the reply or a tool call. The response template
+    has a *field* for each kind of region, with the patterns that open and close it.
+    """
 
     def __init__(self, template: ResponseTemplate) -> None:
         self._compiled = load_response_template(template)

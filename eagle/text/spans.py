@@ -27,8 +27,9 @@ THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 CALLS_FIELD = "tool_calls"
 _UNCLAIMED_FIELD = "unclaimed"
 _DELIMITER_KEYS = ("open", "open_pattern", "close", "close_pattern")
-# This pattern finds the syntax in a regular expression that could be mistaken for a tag:
-# lookbehinds, named groups and classes of characters.
+# `tags_in` searches regular expressions for bracketed marks, such as <think> or [TOOL_CALLS].
+# Lookbehinds, named groups and character classes have such brackets too. This pattern finds those,
+# so that they can be removed first.
 _REGEX_SYNTAX = re.compile(r"\(\?<[=!]|\(\?P<\w+>|(?<!\\)\[[^\]]*[\^\\][^\]]*\]")
 
 
@@ -67,6 +68,7 @@ class SpanReader:
         self._answer_end: int | None = None  # `finish` sets this.
         self._body_start = 0  # The open region's text starts here, just after its opening mark.
         self._open_field: str | None = None  # This names the field whose region is open.
+        # If the cursor is just after a mark, any whitespace there counts as a part of that mark.
         self._follows_mark = False
         self._new_spans: list[Span] = []
 
@@ -111,6 +113,8 @@ class SpanReader:
         self._answer_end = len(self._turn_text)
         self.feed(end_token if end_token in self._call_tags else "")
         self._follow(self._parser.finish())
+        # The parser drops some marks without an event. Any text still unlabelled is such a mark.
+        # `_label_up_to` leaves the end token out of the span.
         self._label_up_to(len(self._turn_text), "mark")
         return self._new_spans
 
@@ -157,6 +161,7 @@ class SpanReader:
         """Move the cursor past a region's closing mark.
 
         The mark may be missing, because the parser also closes a region when the answer ends.
+        `_open_field` then stays set, so that `is_in_thought` still shows an unfinished thought.
         """
         pattern = self._parser.closing_pattern(field)
         mark = pattern.match(self._turn_text, self._cursor) if pattern else None
@@ -169,7 +174,10 @@ class SpanReader:
             self._open_field = None
 
     def _label_text(self, text: str, kind: Kind) -> None:
-        """Label `text`, which is at the cursor. Whitespace after a mark belongs to that mark."""
+        """Label `text`, which is at the cursor. Whitespace after a mark belongs to that mark.
+
+        A call is the exception. All of it is labelled "call", including its marks and whitespace.
+        """
         end = self._cursor + len(text)
         if self._follows_mark and kind != "call":
             self._label_up_to(end - len(text.lstrip()), "mark")

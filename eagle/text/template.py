@@ -89,6 +89,7 @@ class Template(Renderer):
     def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
         """Return the text that prompts the assistant's next answer."""
         prepared = [self._prepared_message(message) for message in messages]
+        # `prompts` is transformers' `add_generation_prompt`, which appends the assistant's header.
         return self._apply(prepared, self._escaped_variables(variables), prompts=True)
 
     def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
@@ -123,6 +124,7 @@ class Template(Renderer):
         if as_earlier_turn:
             header_end = min(header_end, shared_pieces(prompt, as_earlier_turn))
         lead, _, closing = as_last_turn[header_end:].partition(CONTENT)
+        # `given` is the start of the answer that the prompt already gives, such as <think>.
         prompt_after_header = prompt[header_end:]
         marks = Marks(given=prompt_after_header, lead=lead, closing=closing)
 
@@ -236,8 +238,8 @@ class Template(Renderer):
         """The ids of the special tokens that mark thoughts and calls inside an answer."""
         marks = self.marks
         probed_text = marks.lead + marks.thought_opening + marks.thought_closing
-        # The tokens that end a turn are not inside the answer, so they are left out. A rendered
-        # call ends with them too, and they can be removed from it only if `end_of_turn` is known.
+        # The tokens that end a turn are not inside the answer, so they must not count as marks.
+        # `_render_calls` can cut them off a call only if `end_of_turn` is known.
         end_of_turn = marks.closing
         if end_of_turn:
             probed_text += self._render_calls([FIRST_CALL], CALL_ID)
@@ -352,7 +354,8 @@ class Template(Renderer):
 
         parts = self.response_format.message_reader(prompt).finish(text)
         has_no_marks = parts.content == text
-        # An answer that is all thought can stay as it is, unless its marks are special tokens.
+        # If the answer is all thought, moving the thought would leave no content, so it stays. The
+        # exception is a thought marked by special tokens, which a template may refuse in content.
         is_thought_in_ordinary_tokens = not parts.content and not self.special_marks
         if has_no_marks or is_thought_in_ordinary_tokens:
             return answer

@@ -84,7 +84,9 @@ class Sweep:
         """Maps each run's answer file to its baseline's file. A baseline's file maps to itself."""
         with stage("checking the grid"):
             for cell, setting in settings(options, cells):
-                self._add_or_skip_cell(cell, setting)
+                self._add_cell_unless_unsound(cell, setting)
+        # A cell is unsound, and skipped, if its tree and its acceptance rule together would change
+        # the target's distribution. At least one cell must remain.
         require(
             self.runs, f"{options.file}: every combination would change the target's distribution"
         )
@@ -120,7 +122,7 @@ class Sweep:
             only=asked_ids,
         )
 
-    def _add_or_skip_cell(self, cell: Cell, setting: Setting) -> None:
+    def _add_cell_unless_unsound(self, cell: Cell, setting: Setting) -> None:
         """Add a cell's runs, or skip the cell with a warning.
 
         `cell` holds only the values that the grid varies, and names the cell in messages. `setting`
@@ -187,7 +189,7 @@ class Sweep:
                 "published": None,  # Only a run of a paper's preset has published results.
                 "swept": setting.recorded_values() if is_grid_cell else None,
             },
-            path_option="--output-dir",
+            path_option="--output-dir",  # An error about the file tells the user to change this.
         )
         if isinstance(run, AssistedRun):
             run = replace(run, loaded_models=self._transformers_models)

@@ -32,11 +32,14 @@ class Question(Conversation):
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
-        """Prepare a row for validation. If it has both turns and messages, only the turns count."""
+        """Convert a raw row to the standard keys. `Conversation` calls this before validation.
+
+        If the row has both the user's turns as texts and a list of messages, only the turns count.
+        """
         if isinstance(fields, dict):
-            fields = _with_usual_names(fields)
-            has_turns = any(_holds_text(fields.get(key)) for key in PROMPT_KEYS)
-            if has_turns:
+            fields = _with_math_keys_renamed(fields)
+            has_text_turns = any(_holds_text(fields.get(key)) for key in PROMPT_KEYS)
+            if has_text_turns:
                 fields = {key: value for key, value in fields.items() if key not in MESSAGE_KEYS}
         return super()._expanded(fields)
 
@@ -61,21 +64,22 @@ class Question(Conversation):
         return self._set_name
 
 
-def _with_usual_names(fields: dict[str, Any]) -> dict[str, Any]:
+def _with_math_keys_renamed(fields: dict[str, Any]) -> dict[str, Any]:
     """Give a row of GSM8K or MATH the keys `turns` and `reference`. Other rows are unchanged.
 
     Such a row has its prompt under `question` or `problem`, and its reference under `answer` or
     `solution`.
     """
-    prompt = fields.get("question") or fields.get("problem")
-    has_a_prompt = any(fields.get(key) for key in (*PROMPT_KEYS, *MESSAGE_KEYS, "instruction"))
-    if has_a_prompt or not isinstance(prompt, str):
+    standard_keys = (*PROMPT_KEYS, *MESSAGE_KEYS, "instruction")
+    is_already_standard = any(fields.get(key) for key in standard_keys)
+    problem = fields.get("question") or fields.get("problem")
+    if is_already_standard or not isinstance(problem, str):
         return fields
 
     references = (fields.get(key) for key in _REFERENCE_KEYS)
     reference = next((value for value in references if value not in (None, "")), None)
     others = {key: value for key, value in fields.items() if key not in _REFERENCE_KEYS}
-    return others | {"turns": [prompt], "reference": reference}
+    return others | {"turns": [problem], "reference": reference}
 
 
 def _holds_text(turns: object) -> bool:
@@ -106,7 +110,7 @@ class QuestionOptions:
     """Pass these options to the chat template, such as {"enable_thinking": false}."""
 
     def __post_init__(self) -> None:
-        check_range(self, "question_step", 1)
+        check_range(self, "question_step", low=1)
         template_variables(self.chat_template_kwargs)  # This refuses malformed JSON early.
 
     @property
@@ -157,6 +161,7 @@ def _read(options: QuestionOptions) -> list[tuple[str, Question]]:
     """Return a pair `(where, question)` for each question. `where` names its file and line."""
     path = options.question_file or find_set(options.name)
     warn = logging.getLogger(__name__).warning
+    # With `on_torn`, a half-written last line is skipped with a warning instead of being refused.
     questions = list(as_records(file_rows(path), Question, on_torn=warn))
     require(questions, f"{path} holds no questions")
 

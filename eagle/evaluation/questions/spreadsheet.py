@@ -24,7 +24,7 @@ from eagle.errors import EagleError, require
 _MISSING = {"n/a", "N/A", "n.a.", "NA", "#N/A", "#NV", "<NA>", "nan", "NaN", "None", "null", "NULL"}
 _MISSING |= {"-", "--", "\N{EN DASH}", "\N{EM DASH}"}
 # Writing a cell as ="1/2" or as '1/2 stops a spreadsheet from converting it.
-_PROTECTED_TEXT = re.compile(r"""="(.*)"|'([-+=]?\d[^']*)""")
+_QUOTED_AS_TEXT = re.compile(r"""="(.*)"|'([-+=]?\d[^']*)""")
 _LIST_WITH_TEXT = re.compile(r"""\[(?:[\s\[\],.\d-]|None|null|nan|NaN)*["'].*\]""", re.DOTALL)
 _LIST_OF_NUMBERS = re.compile(r"\[(?:[\s\[\],.\d-]|None|null|nan|NaN)+\]")
 _MONTH = r"(?:jan|feb|mar|mär|mrz|apr|may|mai|jun|jul|aug|sep|oct|okt|nov|dec|dez)"
@@ -43,6 +43,8 @@ _DAMAGE = {
         "may be a negative number, as accountants write it"
     ),
 }
+# This pattern matches the dates and times that a spreadsheet makes from a fraction or a ratio. For
+# example, 1/2 may become 2024-01-02 or 2024-01-02 00:00:00, and 3:45 may become 3:45:00.
 _DATE_OR_TIME = re.compile(
     rf"(?i)(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.](?:\d\d?|{_MONTH})[-/.](?:\d\d|\d{{4}}))"
     r"(?:[ T]0?0:00(?::00)?)?|\d\d?:\d\d:00(?: [AP]M)?"
@@ -115,9 +117,9 @@ class _ReferenceColumn:
             self._warn_read_as(cell, "no reference, so its question is not judged")
             return None
 
-        protected = _PROTECTED_TEXT.fullmatch(text)
-        if protected:
-            return protected[1] or protected[2]
+        quoted = _QUOTED_AS_TEXT.fullmatch(text)
+        if quoted:  # The cell is like ="1/2" (group 1) or '1/2 (group 2). Both mean 1/2.
+            return quoted[1] or quoted[2]
         if _LIST_WITH_TEXT.fullmatch(text) or _LIST_OF_NUMBERS.fullmatch(text):
             return self._list(cell)
 
@@ -165,11 +167,11 @@ class _ReferenceColumn:
         marks = _possible_decimal_marks(text)
         spellings = {mark: _plain_number(text, mark) for mark in marks}
         if marks == {"."}:
-            return _preferred_spelling(text, spellings["."])
+            return _without_unusual_grouping(text)
         if marks == {","}:
             return self._number_with_a_comma(cell, spellings[","])
         if spellings["."] == spellings[","]:
-            return _preferred_spelling(text, spellings["."])
+            return _without_unusual_grouping(text)
 
         # The cell is like 1,234 or 1.234, where the mark may be decimal or may separate thousands.
         # `_proven_marks` holds the decimal marks that the column's unambiguous cells use.
@@ -185,7 +187,7 @@ class _ReferenceColumn:
         # suggests commas, or if no other cell has a decimal point.
         if self._expects_decimal_commas or not self._proven_marks:
             self._warn_read_as(cell, "a number whose decimal mark is the point")
-        return text
+        return text  # With the point as its decimal mark, the cell is right as it is written.
 
     def _number_with_a_comma(self, cell: Cell, decimal: str) -> str:
         """Read a cell such as 2,5, which may mean the number 2.5 or the two solutions 2 and 5.
@@ -222,9 +224,13 @@ def _plain_number(text: str, decimal_mark: str) -> str:
     return sign + digits + (number["suffix"] or "").strip()
 
 
-def _preferred_spelling(text: str, plain: str) -> str:
-    """Return `plain` if `text` groups its digits with spaces or apostrophes, and else `text`."""
-    return plain if re.search(r"\d['\u2019\s]\d", text) else text
+def _without_unusual_grouping(text: str) -> str:
+    """Rewrite a number such as 1 000 or 1'000 as 1000. Its decimal mark must be the point, if any.
+
+    A number in the usual English notation, such as 1,000 or $2.50, stays as the user wrote it.
+    """
+    has_space_or_apostrophe = re.search(r"\d['\u2019\s]\d", text)
+    return _plain_number(text, decimal_mark=".") if has_space_or_apostrophe else text
 
 
 def _is_nan(value: object) -> bool:

@@ -17,8 +17,8 @@ class Features:
     """The target's features (its hidden states) at the tokens of some recorded turns.
 
     The constructor runs the target. `taps` lists the target's layers whose inputs are kept. Several
-    methods can be replayed on the same features, as long as `taps` includes every layer that any of
-    them reads.
+    drafters can share the same features, as long as `taps` includes every layer that any of them
+    reads.
     """
 
     @torch.inference_mode()
@@ -33,13 +33,15 @@ class Features:
         self.recordings = recordings
         self._taps = sorted(set(taps))
         self._features: list[Tensor] = []
-        # `inputs` and `keys_and_values` each have either an item for every turn, or no items.
         self.inputs: list[EncodedInputs] = []
+        """Each turn's encoded audio or source text. It is empty if the target reads only tokens."""
         self.keys_and_values: list[Tensor] = []
+        """The target's attention keys and values for each turn, if they are wanted."""
 
         decoder = models.decoder
         for request, turn in recordings:
             with models.lock:
+                # This list has one item if the request has audio or a source text, and else none.
                 inputs = encoded_inputs_of(decoder, request.token_prompt)
                 # Encoding the inputs may change the prompt. For example, Whisper fills in the
                 # language that it detects in the audio.

@@ -50,7 +50,7 @@ class ReplayOptions:
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "batch_size", 1)
+        check_range(self, "batch_size", low=1)
 
 
 @dataclass(frozen=True)
@@ -106,10 +106,10 @@ class TuneOptions:
     draft: DrafterOptions = field(default_factory=DrafterOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "nodes", 1, MAX_NODES)
-        check_range(self, "levels", 1, MAX_LEVELS)
-        check_range(self, "width", 1, MAX_WIDTH)
-        check_range(self, "batch_size", 1)
+        check_range(self, "nodes", low=1, high=MAX_NODES)
+        check_range(self, "levels", low=1, high=MAX_LEVELS)
+        check_range(self, "width", low=1, high=MAX_WIDTH)
+        check_range(self, "batch_size", low=1)
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,6 @@ class OracleOptions:
     draft: DrafterOptions = field(default_factory=DrafterOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "nodes width", 1, MAX_NODES)
-        check_range(self, "levels", 1, MAX_LEVELS)
-        check_range(self, "batch_size", 1)
+        check_range(self, "nodes width", low=1, high=MAX_NODES)
+        check_range(self, "levels", low=1, high=MAX_LEVELS)
+        check_range(self, "batch_size", low=1)

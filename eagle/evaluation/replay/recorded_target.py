@@ -38,8 +38,11 @@ class RecordedTarget(Decoder):
     """A decoder that returns recorded features, and the recorded next tokens in place of logits.
 
     `texts` holds each turn's prompt and answer. `features` holds a tensor [tokens - 1, width] for
-    each text, because the last token of a text is never run. `keys_and_values` and `inputs` each
-    have either an item for every text, or no items.
+    each text, because the last token of a text is never run.
+
+    `keys_and_values` holds the target's attention keys and values for each text. It is empty unless
+    a drafter reads them. `inputs` holds the encoded audio or source text that each prompt came
+    with. It is empty if the target reads only tokens.
     """
 
     supports: DraftSupport = "tree"
@@ -55,7 +58,7 @@ class RecordedTarget(Decoder):
     ) -> None:
         self.device = features[0].device
         self.vocab_size = vocab_size
-        self._inputs = iter(inputs)  # These are any encoded source texts or audio recordings.
+        self._inputs = iter(inputs)
 
         # Each of the next three tensors is the concatenation of all the texts' values. A text's
         # last token has no features, so its features line up with its next tokens, `text[1:]`.
@@ -83,8 +86,9 @@ class RecordedTarget(Decoder):
             # A prefill commits the prompts, and predicts only the token after each of them.
             positions = torch.arange(batch.tokens.shape[1], device=self.device)
             indices = self._indices(cursor, positions[None])
-            predicting_indices = last_of(indices, batch.counts)
-            cursor.commit(None, batch.counts)
+            prompt_lengths = batch.counts
+            predicting_indices = last_of(indices, prompt_lengths)
+            cursor.commit(path=None, counts=prompt_lengths)
 
         keys_and_values = None
         if batch.wants_keys_and_values and self._keys_and_values is not None:

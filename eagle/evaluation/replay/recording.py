@@ -161,6 +161,7 @@ def _check_answer(models: Models, recording: Recording, stored_text: str, label:
     vocab_size = models.target.shape.vocab_size
 
     # The target runs over every token but the last, so those must be valid as a prompt.
+    # `stops.check` refuses a prompt that is too long, or that has an id outside the vocabulary.
     all_token_ids = request.prompt + turn.token_ids
     as_prompt = replace(request, prompt=all_token_ids[:-1])
     models.stops.check(as_prompt, vocab_size, label)

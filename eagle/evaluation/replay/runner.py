@@ -65,6 +65,8 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
     check_target(source, models)
 
     method = Method(models, options.draft, options.sampling)
+    # `published` would hold a paper's results. Only a live run of a paper's preset has those.
+    labels = {"bench_name": source.bench_name, "published": None}
     run = ReplayedRun(
         method,
         path,
@@ -72,7 +74,7 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
         num_choices=source.options.get("num_choices", 1),
         system_prompt=source.options.get("system_prompt"),
         trace_trees=options.trace_trees,
-        labels={"bench_name": source.bench_name, "published": None},
+        labels=labels,
         predicts=options.predict,
     )
     replay([run], source, options.batch_size)
@@ -99,7 +101,7 @@ def replay(runs: Sequence[ReplayedRun], source: Source, batch_size: int) -> None
 
         models = runs[0].method.models
         methods = [run.method for run in runs]
-        about_launch = environment(models) | {"launch_id": uuid.uuid4().hex}
+        environment_record = environment(models) | {"launch_id": uuid.uuid4().hex}
         # Each line of the source file answers one question. `rebuild_requests` turns the line's
         # turns into recordings, each of which pairs a tokenized prompt with its stored answer.
         pending_lines = (
@@ -111,7 +113,7 @@ def replay(runs: Sequence[ReplayedRun], source: Source, batch_size: int) -> None
             for batch in in_batches(pending_lines, batch_size):
                 features = features_for(methods, recordings_of(batch))
                 for output in outputs:
-                    num_written = output.append_replays(batch, features, about_launch)
+                    num_written = output.append_replays(batch, features, environment_record)
                     bar.update(num_written)
 
 
@@ -129,15 +131,18 @@ class _Output:
         self.missing_ids = source_ids - answered_ids
         # If the source file has fewer answers than were planned, the output records the same
         # planned number, and so shows as unfinished too.
-        self._planned = max(source.planned, len(source_ids | answered_ids))
+        self._num_planned_answers = max(source.planned, len(source_ids | answered_ids))
 
     def needs(self, question: Question) -> bool:
         return str(question.question_id) in self.missing_ids
 
     def append_replays(
-        self, batch: Sequence[RecordedLine], features: Features, about_launch: dict[str, Any]
+        self, batch: Sequence[RecordedLine], features: Features, environment_record: dict[str, Any]
     ) -> int:
-        """Replay a batch, append the lines that the file lacks, and return their number."""
+        """Replay a batch, append the lines that the file lacks, and return their number.
+
+        Each line stores `environment_record`: this command's versions, hardware and unique id.
+        """
         if not any(self.needs(line.question) for line in batch):
             return 0
 
@@ -160,10 +165,11 @@ class _Output:
                 approximate=replayed.approximate,
                 costs=self._costs,
             )
-            about_run = run.labels | about_launch
-            about_run |= {"planned": self._planned, "replay": origin.model_dump()}
+            about_run = run.labels | environment_record
+            about_run |= {"planned": self._num_planned_answers, "replay": origin.model_dump()}
             choices = self._choices(line, generations)
-            new_lines.append(run.file.line(Asked.of(line.question), choices, about_run))
+            stored_question = Asked.of(line.question)
+            new_lines.append(run.file.line(stored_question, choices, about_run))
 
         append_records(run.path, new_lines, private=self._source.is_served)
         return len(new_lines)

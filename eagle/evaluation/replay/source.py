@@ -76,7 +76,7 @@ class Source:
     def target(self) -> TargetOptions:
         """The options of the target that wrote the file."""
         stored = {name: self.options[name] for name in _TARGET_OPTIONS if name in self.options}
-        return make_options(TargetOptions, stored, self.path)
+        return make_options(TargetOptions, stored, source=self.path)
 
     @property
     def drafter(self) -> DrafterOptions:
@@ -98,13 +98,13 @@ class Source:
             "head_config": options.get("head_changes"),
             "quantize_drafter": options.get("quantize_drafter") or "auto",
         }
-        return make_options(DrafterOptions, stored, self.path)
+        return make_options(DrafterOptions, stored, source=self.path)
 
     def sampling_with(self, overrides: Mapping[str, Any]) -> SamplingOptions:
         """Return the file's sampling and stops, with `overrides` replacing stored values."""
         stored = {**self.options, **overrides}
         values = {name: stored[name] for name in _SAMPLING_OPTIONS if name in stored}
-        return make_options(SamplingOptions, values, self.path)
+        return make_options(SamplingOptions, values, source=self.path)
 
     def check_sampling(self, requested: SamplingOptions) -> None:
         """Refuse sampling options that differ from the file's. They would change the text."""
@@ -150,7 +150,7 @@ class Source:
         has_token_ids = all(choice.per_turn is not None for choice in answer.choices)
         # A line from another program lacks the run's options, the question or the token ids.
         require(
-            answer.run and _stored_script(answer) and has_token_ids,
+            answer.run and _stored_question(answer) and has_token_ids,
             f"{self.path} holds no token ids, so it cannot be replayed; answer its questions "
             "with `eagle eval --drafter none`",
         )
@@ -167,14 +167,14 @@ class Source:
         )
 
 
-def _stored_script(answer: AnswerLine) -> Script | None:
+def _stored_question(answer: AnswerLine) -> Script | None:
     """Return the messages and template variables of a line's question, if the line holds them."""
     return answer.script_in({})  # No question set is given in which to look up a missing question.
 
 
 def _question_of(answer: AnswerLine) -> Question:
     """Return the question that a line of this project's answer files holds."""
-    script = _stored_script(answer)
+    script = _stored_question(answer)
     assert script is not None
     question = Question.model_validate(
         {"messages": script.messages, "chat_template_kwargs": script.variables}

@@ -98,6 +98,11 @@ def _calibration_table(summary: Summary) -> Table | None:
 
 
 def _choices_table(summary: Summary) -> Table | None:
+    """Return a table with a row for each choice, or None if there is only one.
+
+    With `--num-choices`, every question is answered several times, each time with another seed.
+    Choice n consists of the n-th answer to every question.
+    """
     choices = summary.get("per_choice", [])
     if len(choices) < 2:
         return None

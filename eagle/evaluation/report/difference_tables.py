@@ -15,6 +15,8 @@ from eagle.evaluation.report.table import (
 # The table shows the first of these ratios that any run has. `speed_ratio` is the last resort,
 # because raw speeds also differ if the runs were made on different machines.
 _SPEED_RATIOS = ("speedup_ratio", "predicted_speed_ratio", "speed_ratio")
+# A confidence interval accounts only for the luck of which questions were asked. Each note warns of
+# another source of random variation or error, such as the seed with which a drafter was trained.
 _NOT_COVERED_NOTES = {
     "training": "runs with other drafter weights also differ by the chance of training. The same "
     "recipe with another seed can be higher or lower too, so compare recipes over several seeds",
@@ -77,8 +79,9 @@ def _verdict_column(key: str, if_equal: float) -> Column:
         if low <= if_equal <= high:
             return "within noise"
         direction = "higher" if low > if_equal else "lower"
-        # `not_covered` lists the kinds of chance that the interval leaves out. It has "training" if
-        # the drafters' weights differ, because training them again could change the verdict.
+        # `not_covered` lists the sources of random variation that the interval does not account
+        # for. It has "training" if the drafters' weights differ, because training them again with
+        # another seed could change the verdict.
         if "training" in difference["not_covered"]:
             return f"{direction} for these weights"
         return f"{direction} in this run"
@@ -87,7 +90,11 @@ def _verdict_column(key: str, if_equal: float) -> Column:
 
 
 def _coverage_notes(differences: Sequence[Difference]) -> list[str]:
-    """Return notes on what the intervals do not cover, and on the files that were compared."""
+    """Return notes on the limits of the confidence intervals, and on the files that were compared.
+
+    An interval accounts only for the luck of which questions were asked. A difference lists other
+    sources of variation, such as timing noise, under `not_covered`.
+    """
     sources = {source for difference in differences for source in difference["not_covered"]}
     notes = ["an interval, and so a verdict, covers only the choice of questions"]
     notes += [note for source, note in _NOT_COVERED_NOTES.items() if source in sources]

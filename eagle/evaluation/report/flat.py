@@ -11,7 +11,9 @@ from eagle.utils.terminal import printable
 
 Record = dict[str, Any]
 _COUNTS = ("questions", "rounds", "new_tokens", "wall_time")
-_JUDGED_COUNTS = ("scored_questions", "scored_turns", "cut_turns", "base_cut_turns")
+# A run has these counts only if its answers were scored against references. `cut_turns` counts the
+# scored answers that a token limit cut off, and `base_cut_turns` does so for the baseline.
+_ACCURACY_COUNTS = ("scored_questions", "scored_turns", "cut_turns", "base_cut_turns")
 _RATES_PER_LEVEL = ("n_alpha", "per_position_rate")
 # Each of these keys holds a list of counts, which becomes a column for each item. The value here is
 # the number of the first column, as in `alpha_0` or `accept_length_counts_1`.
@@ -37,7 +39,7 @@ def flatten(summary: Summary) -> Iterator[Record]:
         record |= {key: figures[key] for key in _COUNTS}
         if "accuracy" in figures:
             record["scorer"] = scorer_names(summary)
-            record |= {key: figures[key] for key in _JUDGED_COUNTS if key in figures}
+            record |= {key: figures[key] for key in _ACCURACY_COUNTS if key in figures}
         yield record | _flat_rates(figures) | _flat_counts_and_shares(figures)
 
 

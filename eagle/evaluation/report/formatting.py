@@ -26,7 +26,7 @@ def percent(share: float | None) -> str:
 def format_with_interval(
     value: float | None, interval: Sequence[float] | None, digits: int = 2
 ) -> str:
-    """Format a figure with its confidence interval, as in `2.51 [2.40, 2.63]`."""
+    """Format a statistic with its confidence interval, as in `2.51 [2.40, 2.63]`."""
     if value is None or not interval:
         return number(value, digits)
     low, high = interval

@@ -1,4 +1,9 @@
-"""Recover a sweep's grid from the summaries of its runs, and name the runs by how they differ."""
+"""Recover a sweep's grid from the summaries of its runs, and name the runs by how they differ.
+
+Runs may differ in *swept options*, which the grid varies, such as `levels`. They may also differ in
+*conditions*: settings that change tau or the speed under any method, such as the target, the
+temperature or the batch size.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -40,15 +45,16 @@ def value_of(run: Summary, option: str) -> Any:
 def with_distinguishing_labels(summaries: Sequence[Summary]) -> list[Summary]:
     """Return copies of the summaries, with added keys that let `run_names` tell the runs apart.
 
-    A run of a grid gets a `label` that lists its swept options. Every run gets `unlike_conditions`,
-    a list such as `["temperature=0.7"]`. It has an entry for each condition in which the runs
-    differ.
+    A run of a grid gets a `label` that lists its swept options, such as `levels=4, nodes=16`.
+
+    Settings outside the method, such as the target or the temperature, may vary between the runs
+    too. Every run lists those under the key `unlike_conditions`, as in `["temperature=0.7"]`.
     """
-    return _with_unlike_conditions(_with_grid_labels(summaries))
+    return _with_varying_conditions_listed(_with_grid_labels(summaries))
 
 
 def unlike_conditions(summaries: Sequence[Summary]) -> list[str]:
-    """Return the conditions, such as temperature, in which runs on the same questions differ."""
+    """Name each condition, such as temperature, that varies between runs on one question set."""
     values = defaultdict[tuple[str, str], set[str]](set)
     for run in summaries:
         for name, value in run["conditions"].items():
@@ -85,19 +91,20 @@ def pareto_front(summaries: Sequence[Summary]) -> list[Summary]:
     return front
 
 
-def _with_unlike_conditions(summaries: Sequence[Summary]) -> list[Summary]:
-    """Add `unlike_conditions` to each run: its values of the conditions in which runs differ.
+def _with_varying_conditions_listed(summaries: Sequence[Summary]) -> list[Summary]:
+    """Give each run a list such as `["temperature=0.7"]`, under the key `unlike_conditions`.
 
-    A condition that is already in the run's label is left out.
+    The list has a `name=value` for each condition, such as the temperature, that varies between the
+    runs. A condition that is already in the run's label is left out.
     """
-    differing = unlike_conditions(summaries)
+    varying_names = unlike_conditions(summaries)
     swept = swept_options(summaries)
     runs = []
     for run in summaries:
         settings = []
         for name, value in run["conditions"].items():
             is_in_label = bool(run.get("label")) and name in swept
-            if name in differing and not is_in_label:
+            if name in varying_names and not is_in_label:
                 settings.append(_setting(name, _as_text(value)))
         runs.append(run | {"unlike_conditions": settings})
     return runs

@@ -218,7 +218,11 @@ def _draw_points(axes: Axes, points: Sequence[_Point], style: str, **properties:
 
 
 def _write_in_cells(axes: Axes, lossless: NDArray[np.float64], lossy: NDArray[np.float64]) -> None:
-    """Write a heat map's values into its cells if they fit, and mark the cells that are lossy."""
+    """Write a heat map's values into its cells if they fit, and mark cells with only lossy runs.
+
+    `lossless` holds each cell's best value among the runs that keep the target's distribution, and
+    `lossy` its best value among the others. NaN means that the cell has no such run.
+    """
     shows_numbers = lossless.size <= _MAX_NUMBERED_CELLS
     for (row, column), value in np.ndenumerate(lossless):
         lossy_value = lossy[row, column]

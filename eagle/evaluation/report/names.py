@@ -50,6 +50,7 @@ def with_caveats(name: str, run: Summary) -> str:
     """Add a run's caveats to its name, as in `typical (lossy, temperature=0.7)`."""
     words_of_name = name.split("-")
     caveats = [caveat for caveat in _CAVEATS if run.get(caveat) and caveat not in words_of_name]
+    # These are the settings, such as `temperature=0.7`, that vary between the compared runs.
     caveats += run.get("unlike_conditions", [])
     return f"{name} ({', '.join(caveats)})" if caveats else name
 

@@ -38,8 +38,8 @@ from eagle.utils.progress import stage
 from eagle.version import __version__
 
 _NUM_BEST_PLOTTED = 4  # If there are more runs than colours, the plots show only the best few.
-_MAX_HEAT_MAP_PAIRS = 3
-_MAX_PLOTTED_GROUPS = 24
+_MAX_HEAT_MAP_PAIRS = 3  # Heat maps are drawn for at most this many pairs of a sweep's options.
+_MAX_PLOTTED_GROUPS = 24  # A plot by task, category or turn is drawn for up to this many of them.
 # A file that has this text within its first bytes is an earlier report, and may be overwritten.
 _SIGNATURE = b'<meta name="generator" content="eagle-tree'
 _SIGNATURE_WITHIN_BYTES = 1024
@@ -149,11 +149,12 @@ def _board(
         results = differences(runs, best, questions_by_id, only_question_ids)
         differences_from_best = differences_table(results, ranked_names, names[best["file"]])
 
-    # A ranking of replays plots only the replays. They have no timings, so most plots of time would
-    # show the baseline alone.
+    # A ranking of replayed runs also lists their baseline, which was decoded live. The baseline is
+    # not plotted. Replays have no timings, so most plots of time would show the baseline alone.
     plotted = [run for run in runs if run["replayed"]] if ranking.is_replayed else runs
     is_crowded = len(plotted) > len(COLORS)
     individually_plotted = plotted[:_NUM_BEST_PLOTTED] if is_crowded else plotted
+    ranking_metric = ranking.figure  # This is the key of a statistic, such as "speedup".
     return {
         "table": leaderboard(ranking, names),
         "notes": ranking.notes,
@@ -161,7 +162,7 @@ def _board(
         "differences": differences_from_best,
         "is_crowded": is_crowded,
         "grid_plots": _as_images(_plots_of_the_grid(plotted)),
-        "plots": _as_images(_plots_of_runs(individually_plotted, ranking.figure)),
+        "plots": _as_images(_plots_of_runs(individually_plotted, ranking_metric)),
     }
 
 

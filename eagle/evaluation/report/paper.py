@@ -120,7 +120,7 @@ def _paper_table(summaries: Sequence[Summary], with_intervals: bool) -> _PaperTa
 
 
 def _figures_by_method_and_task(summaries: Sequence[Summary]) -> dict[str, dict[str, Figures]]:
-    """Arrange the runs' figures into the table's rows and columns.
+    """Arrange the runs' statistics into the table's rows and columns.
 
     If the runs answer several question sets, there is a column for each set. Otherwise there is a
     column for each task.

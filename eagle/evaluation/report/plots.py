@@ -36,7 +36,9 @@ from eagle.evaluation.report.names import groups
 
 # The segments of a stacked bar have their own colours, so that they are not mistaken for runs.
 _SEGMENT_COLORS = ["#5e4fa2", "#8fb8d8", "#d9d9d9", "#7f7f7f", "#f0c987", "#b5523b"]
-_ALPHA_KIND_LABELS = {"chain": "chain", "tree": "tree: hit rate", None: "shape unknown"}
+# The legend of a plot of acceptance rates says whether each run drafted a chain or a tree. A tree's
+# rate is called a hit rate, because any of several siblings may match.
+_DRAFT_SHAPE_LABELS = {"chain": "chain", "tree": "tree: hit rate", None: "shape unknown"}
 
 
 @matplotlib.rc_context(STYLE)
@@ -74,10 +76,10 @@ def n_alpha(*summaries: Summary) -> Figure:
         rates = np.array(run.summary["n_alpha"], dtype=float)
         if np.isnan(rates).all():  # This run never drafted anything.
             continue
-        alpha_kind = run.summary["alpha_kind"]
-        style = "o-" if alpha_kind == "chain" else "s--"
+        draft_shape = run.summary["alpha_kind"]
+        style = "o-" if draft_shape == "chain" else "s--"
         (line,) = axes.plot(rates, style, color=run.color, markersize=4)
-        legend[f"{run.name} ({_ALPHA_KIND_LABELS[alpha_kind]})"] = line
+        legend[f"{run.name} ({_DRAFT_SHAPE_LABELS[draft_shape]})"] = line
 
         intervals = run.summary["intervals"]["n_alpha"] or [None] * len(rates)
         draw_band(axes, range(len(rates)), intervals, run.color)
@@ -92,7 +94,7 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
 
     Args:
         *summaries: The results of `stats`, one for each run.
-        metric: The key of a figure that has an interval, such as `tau`, `speedup` or `accuracy`.
+        metric: A statistic that has a confidence interval, such as `tau`, `speedup` or `accuracy`.
         group: How to group the questions: by `task`, by `category` or by `turn`.
     """
     require(
@@ -111,11 +113,11 @@ def by_group(*summaries: Summary, metric: str = "tau", group: str = "task") -> F
     for index, (run, by_name) in enumerate(zip(runs, groups_of_runs, strict=True)):
         all_centres, width = grouped_bar_positions(len(group_names), index, len(runs))
         centres = all_centres[[group_names.index(name) for name in by_name]]
-        values = np.array([figures.get(metric) for figures in by_name.values()], dtype=float)
+        values = np.array([statistics.get(metric) for statistics in by_name.values()], dtype=float)
         legend[run.name] = axes.bar(centres, values, width, color=run.color)
 
         low, high = interval_ends(
-            [figures["intervals"].get(metric) for figures in by_name.values()]
+            [statistics["intervals"].get(metric) for statistics in by_name.values()]
         )
         axes.vlines(centres, low, high, "black", linewidth=1)
 
@@ -149,10 +151,12 @@ def round_cost(*summaries: Summary) -> Figure:
     """
     figure, axes = new_plot("What a round costs and yields", "plain decoding steps")
     runs = {run.name: run.summary for run in runs_with(summaries, "diagnosis")}
-    segments = {
-        name: summary["diagnosis"]["round_steps"] or {"not split": summary["break_even_tau"]}
-        for name, summary in runs.items()
-    }
+    segments = {}
+    for name, summary in runs.items():
+        cost_by_phase = summary["diagnosis"]["round_steps"]  # This is None if no phase was timed.
+        # Without phases, the bar shows the round's whole cost. That equals the break-even tau,
+        # because a round breaks even if it emits one token for each plain step that it costs.
+        segments[name] = cost_by_phase or {"not split": summary["break_even_tau"]}
     legend = _draw_stacked_bars(axes, segments, ["draft", "verify", "other", "not split"])
     if runs:
         taus = [summary["tau"] for summary in runs.values()]
@@ -210,18 +214,19 @@ def static_tree(paths: Sequence[Sequence[int]]) -> Figure:
     return figure
 
 
-def _rows_of_nodes(sorted_nodes: Sequence[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
+def _rows_of_nodes(depth_first_nodes: Sequence[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
     """Return each node's row in the drawing. A parent shares the row of its first child.
 
-    A node is given as its path of ranks from the root. Sorting those paths has put them in
-    depth-first order, with the root first.
+    A node is a path of child indices from the root. The nodes must be in depth-first order, as in
+    `[(), (0,), (0, 0), (1,)]`, where `()` is the root. Each leaf ends a row.
     """
-    parents = {path[:-1] for path in sorted_nodes[1:]}
+    parents = {path[:-1] for path in depth_first_nodes if path}
     rows = {}
     next_row = 0
-    for path in sorted_nodes:
+    for path in depth_first_nodes:
         rows[path] = next_row
-        if path not in parents:
+        is_leaf = path not in parents
+        if is_leaf:
             next_row += 1
     return rows
 

@@ -25,7 +25,8 @@ from eagle.evaluation.report.table import (
 from eagle.options import flag
 
 FIRST_TURN_SPEED = "first_turn_tokens_per_second"
-_SHOWN_LEVELS = 5  # The papers give 0-alpha to 4-alpha.
+# A leaderboard shows the acceptance rate at this many levels of the tree, as the EAGLE papers do.
+_SHOWN_LEVELS = 5
 # These columns come from timings, so only live runs have them. The column "baseline's" shows the
 # baseline's tokens/s.
 _MEASURED_COLUMNS = ("tokens/s", "baseline's", "decoding speedup", "break-even tau")
@@ -72,16 +73,18 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
 
     `names` maps each run's file to the run's name.
     """
-    metric = ranking.figure
+    metric = ranking.figure  # This is the key of a statistic, such as "speedup".
     runs = [_with_metric_filled_in(run, metric) for run in ranking.runs]
     metric_heading = METRIC_NAMES[metric]
+    # n-alpha is the acceptance rate at each level. A star marks the runs that draft trees, because
+    # their rates cannot be compared with a chain's.
     has_trees = any(run["alpha_kind"] == "tree" for run in runs)
     alpha_heading = "n-alpha (tree: *)" if has_trees else "n-alpha"
     # A `column_with_interval` shows each value with its confidence interval.
     columns: dict[str, Column] = {
         metric_heading: SPEED_COLUMNS.get(metric_heading, column_with_interval(metric)),
         "tau": column_with_interval("tau"),
-        **JUDGED_COLUMNS,
+        **JUDGED_COLUMNS,  # These show the accuracy, and how many answers it covers.
         "scorer": scorer_names,
         alpha_heading: _first_levels_of_n_alpha,
         "questions": count_column("questions"),
@@ -94,6 +97,7 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
         if _only_some_reuse_prompts(runs):
             columns["prompt cached"] = SPEED_COLUMNS["prompt cached"]
         if any(run["lossy"] for run in runs):
+            # The drift is the answers' mean log-probability, minus that of the baseline's answers.
             columns["drift"] = column_with_interval("drift")
         columns["same output"] = count_column("identical_questions")
         columns["limited by"] = _cause_of_limit
@@ -163,9 +167,11 @@ def _notes_on_the_order(runs: Sequence[Summary], metric: str) -> list[str]:
     if not all(_value_of(run, metric) for run in runs):
         notes.append(f"a run without a {METRIC_NAMES[metric]} comes after those that have one")
 
-    conditions = unlike_conditions(runs)
-    if conditions:
-        settings = ["their target" if name == "target" else flag(name) for name in conditions]
+    # Settings outside the method, such as the temperature, may vary between the runs. Each run's
+    # name then shows its value. Only runs with equal settings compare their methods fairly.
+    varying_names = unlike_conditions(runs)
+    if varying_names:
+        settings = ["their target" if name == "target" else flag(name) for name in varying_names]
         notes.append(
             f"these runs differ in {', '.join(settings)}, as their names say. That changes tau and "
             "the speed under any method, so compare methods only where it is the same"
@@ -209,9 +215,10 @@ def _name_of_set(run: Summary, number: int) -> str:
 
 
 def _first_levels_of_n_alpha(run: Summary) -> str:
-    """Format n-alpha for only the first `_SHOWN_LEVELS` levels, so that the row fits the page.
+    """Format n-alpha, the acceptance rate at each level of the tree, as in `0.75 0.67 0.50`.
 
-    A star is added if the run drafts a tree, and not a chain.
+    Only the first `_SHOWN_LEVELS` levels are shown, so that the row fits the page. A star is added
+    if the run drafts a tree rather than a chain.
     """
     levels = list(run["n_alpha"] or [])
     while levels and levels[-1] is None:

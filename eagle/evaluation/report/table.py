@@ -37,7 +37,7 @@ def table_of(
     columns: Mapping[str, Column],
     notes: Sequence[str] = (),
 ) -> Table:
-    """Make a table with a row for each pair of a name and its figures.
+    """Make a table with a row for each pair of a name and its statistics.
 
     `columns` maps each heading to its `Column`. A column is left out if no row has a value in it.
     """
@@ -57,7 +57,7 @@ def number_column(key: str, digits: int = 2) -> Column:
 
 
 def column_with_interval(key: str) -> Column:
-    """Return a column that shows a figure with its confidence interval."""
+    """Return a column that shows a statistic with its confidence interval."""
     return lambda figures: format_with_interval(
         figures.get(key), figures["intervals"].get(key), digits=3
     )
@@ -88,6 +88,7 @@ SPEED_COLUMNS: dict[str, Column] = {
     "prompt cached": lambda figures: percent(figures["cached_share"] or None),
 }
 # Wherever an accuracy is shown, the numbers of questions and answers that it covers are shown too.
+# In the headings below, an answer is "cut" if a token limit ended it before it was complete.
 JUDGED_COLUMNS: dict[str, Column] = {
     "accuracy": column_with_interval("accuracy"),
     "questions judged": _judged_questions,

@@ -26,6 +26,11 @@ class ShownRound:
     tree: Node | None
 
     @property
+    def num_accepted(self) -> int:
+        """The number of accepted drafts. `drafted` holds only those, and no rejected ones."""
+        return len(self.drafted)
+
+    @property
     def is_blank(self) -> bool:
         return is_blank("".join(text for text, _ in self.drafted) + self.target_text)
 
@@ -45,7 +50,7 @@ class ShownTurn:
     def best_round(self) -> ShownRound | None:
         """Of the rounds with a tree, the one that accepted the most. The page shows it first."""
         traced = [shown for shown in self.rounds if shown.tree]
-        return max(traced, key=lambda shown: len(shown.drafted), default=None)
+        return max(traced, key=lambda shown: shown.num_accepted, default=None)
 
 
 @dataclass
@@ -75,7 +80,8 @@ class Transcripts:
         self._nodes_left = MAX_TREE_NODES
         self.trees_left_out = 0
         self.colours = colours(drafter="")
-        """Maps each drafter to its colour. The drafters are unknown until an answer is read."""
+        """Maps each drafter to its colour. This first value is a placeholder, which `_show_answer`
+        replaces once an answer has named the run's drafters."""
         self.has_path_probabilities = False
         """Whether some trees store each node's cumulative probability from the root."""
         self.is_served = False
@@ -133,6 +139,8 @@ class Transcripts:
         only_drafter = next(iter(self.colours))
         drafters = rounds.sources[index] if rounds.sources else [only_drafter] * num_accepted
         token_colours = [self.colours.get(drafter, _DEFAULT_COLOUR) for drafter in drafters]
+        # A damaged file may list fewer drafters than accepted tokens. The padding then keeps `zip`
+        # from dropping any tokens.
         padded_colours = chain(token_colours, repeat(_DEFAULT_COLOUR))
 
         ending = rounds.ended_by[index] if rounds.ended_by else None

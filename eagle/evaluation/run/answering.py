@@ -21,9 +21,12 @@ def next_request(method: Method, dialogue: Dialogue) -> Request:
     """Return the request for a dialogue's next turn, whose prompt holds the earlier answers."""
     script = dialogue.script
     prompt = method.models.target.chat.prompt(script.history(dialogue.texts), script.variables)
-    turn = len(dialogue.texts)
-    seed = turn_seed(method.sampling.seed, dialogue.question.question_id, dialogue.index, turn)
-    return method.request(prompt, dialogue.next_turn, seed=seed)
+    turn_index = len(dialogue.texts)
+    seed = turn_seed(
+        method.sampling.seed, dialogue.question.question_id, dialogue.index, turn_index
+    )
+    # The label, such as "turn 2 of question 81", names the prompt in error messages.
+    return method.request(prompt, label=dialogue.next_turn, seed=seed)
 
 
 def turn_seed(seed: int, question_id: object, choice: int, turn: int) -> int:

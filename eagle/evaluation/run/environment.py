@@ -28,7 +28,8 @@ def resolved_options(method: Method) -> dict[str, Any]:
     """Return every option that affects a method's answers or times, with the defaults filled in."""
     target = method.models.target
     placement = method.models.placement
-    # Plain decoding records the default draft options, whichever ones it was given.
+    # A method without a tree policy is plain decoding. It ignores the draft options, so their
+    # defaults are recorded instead.
     draft = method.draft if method.policy else DraftOptions()
     loaders = method.loaders if method.policy else []
 
@@ -83,6 +84,7 @@ def environment(models: Models, rank: int = 0, ranks: int = 1) -> dict[str, Any]
             "ranks": ranks,
             "gpu": models.hardware.gpu_name,
             "kernels": kernels,
+            # Each "step down" names an optimization that had to be switched off, and the cause.
             "step_downs": [step._asdict() for step in models.step_downs],
             "cache_tokens": models.pool_limits.tokens,
         },

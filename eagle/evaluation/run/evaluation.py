@@ -37,7 +37,7 @@ def make_runs(
 ) -> list[Run]:
     """Return the method's run, followed by its baseline's run if the options ask for one.
 
-    `file_pattern` names the answer file if the options do not. `published` holds the figures that a
+    `file_pattern` names the answer file if the options do not. `published` holds the results that a
     preset's paper reports, which are stored with the answers.
     """
     method = Method(models, options.draft, options.sampling)
@@ -60,17 +60,19 @@ def make_runs(
         trace_trees=options.trace_trees,
         labels={"bench_name": options.questions.name, "published": published},
     )
+    # A run resumes its answer file if that exists, and must then sample as the file's answers did.
+    # If the default path holds another run's answers, a number is added to the file's name.
     if options.answer_file:
-        run = _with_stored_sampling(run, options)
+        run = _with_sampling_of_existing_file(run, options)
     else:
-        run = _in_first_usable_file(run, options, questions)
+        run = _with_free_or_resumable_path(run, options, questions)
 
     if options.paired or options.base_file:
         return _with_baseline(run, options.base_file or baseline_beside(run.path))
     return [run]
 
 
-def _with_stored_sampling(run: Run, options: EvalOptions) -> Run:
+def _with_sampling_of_existing_file(run: Run, options: EvalOptions) -> Run:
     """Return `run`, changed if needed to sample as the answers already in its file were sampled.
 
     A file in an earlier format was sampled without the logits processors of the checkpoint's
@@ -85,19 +87,21 @@ def _with_stored_sampling(run: Run, options: EvalOptions) -> Run:
     return replace(run, method=Method(models, options.draft, sampling))
 
 
-def _in_first_usable_file(run: Run, options: EvalOptions, questions: Sequence[Question]) -> Run:
+def _with_free_or_resumable_path(
+    run: Run, options: EvalOptions, questions: Sequence[Question]
+) -> Run:
     """Return `run` with a path that does not hold another run's answers.
 
     The default path is tried first, and then that path with the suffixes -2, -3 and so on. A run
     that resumes a file in an earlier format must sample as that file did. So the run's sampling is
     adapted to each file before their options are compared.
     """
-    candidate = _with_stored_sampling(run, options)
+    candidate = _with_sampling_of_existing_file(run, options)
     number = 1
     while candidate.file.holds_another_run(questions):
         number += 1
         path = run.path.with_stem(f"{run.path.stem}-{number}")
-        candidate = _with_stored_sampling(replace(run, path=path), options)
+        candidate = _with_sampling_of_existing_file(replace(run, path=path), options)
 
     if candidate.path != run.path:
         logging.getLogger(__name__).warning(

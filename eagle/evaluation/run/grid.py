@@ -77,15 +77,19 @@ class Setting:
         }
 
     def baseline(self) -> "Setting":
-        """Return the setting of plain decoding with the same sampling."""
-        return Setting(DraftOptions(drafter="none"), _with_default_rule(self.sampling))
+        """Return the setting of plain decoding with the same sampling.
+
+        Plain decoding has no drafts to accept, so the acceptance rule is reset to its default.
+        Cells that differ only in that rule then share one baseline.
+        """
+        return Setting(DraftOptions(drafter="none"), _with_default_acceptance(self.sampling))
 
 
 def read_sweep(path: Path) -> tuple[SweepOptions, list[Cell]]:
     """Return the options in a sweep's TOML file, and the cells of its grids."""
     values = read_toml(path)
     cells = grid_cells(values.pop("grid", None), path)
-    options = make_options(SweepOptions, values, path, "sweep")
+    options = make_options(SweepOptions, values, source=path, command="sweep")
     return replace(options, file=path), cells
 
 
@@ -117,14 +121,15 @@ def settings(options: SweepOptions, cells: list[Cell]) -> Iterator[tuple[Cell, S
     """
     common_values = Setting(options.draft, options.sampling).values()
     for cell in cells:
-        setting = make_options(Setting, common_values | cell, options.file, "sweep")
-        check_range(setting.sampling, "max_new_tokens", 1)
+        setting = make_options(Setting, common_values | cell, source=options.file, command="sweep")
+        check_range(setting.sampling, "max_new_tokens", low=1)
         if setting.draft.drafter == "none":
             setting = setting.baseline()
         elif setting.sampling.temperature == 0 and is_built_in("accept", setting.sampling.accept):
             # Under greedy decoding, all the built-in acceptance rules accept the same tokens.
             setting = Setting(
-                replace(setting.draft, greedy_draft=False), _with_default_rule(setting.sampling)
+                replace(setting.draft, greedy_draft=False),
+                _with_default_acceptance(setting.sampling),
             )
         yield cell, setting
 
@@ -144,7 +149,7 @@ def _axes(grid: dict[str, Any], path: Path) -> dict[str, list[Any]]:
     return axes
 
 
-def _with_default_rule(sampling: SamplingOptions) -> SamplingOptions:
+def _with_default_acceptance(sampling: SamplingOptions) -> SamplingOptions:
     """Reset the acceptance rule and its parameters to their defaults."""
     return replace(
         sampling,

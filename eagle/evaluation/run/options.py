@@ -69,8 +69,8 @@ class RunOptions:
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
 
     def __post_init__(self) -> None:
-        check_range(self, "num_choices batch_size", 1)
-        check_range(self.sampling, "max_new_tokens", 1)
+        check_range(self, "num_choices batch_size", low=1)
+        check_range(self.sampling, "max_new_tokens", low=1)
 
     @property
     def system_message(self) -> str | None:
@@ -115,8 +115,8 @@ class EvalOptions(RunOptions, _OutputOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, "num_gpus_total", 1)
-        check_range(self.upstream, "num_gpus_per_model", 1)
+        check_range(self, "num_gpus_total", low=1)
+        check_range(self.upstream, "num_gpus_per_model", low=1)
 
     def spread(self) -> Self:
         """Return these options with --num-gpus-per-model translated into --device-map."""
@@ -160,7 +160,9 @@ def read_preset(path: Path) -> Preset:
     published = validate(
         TypeAdapter[Any](Published | None), published_table, f"{path}, [published]"
     )
-    options = make_options(EvalOptions, {"generation_config": "none"} | values, path, "eval")
+    options = make_options(
+        EvalOptions, {"generation_config": "none"} | values, source=path, command="eval"
+    )
     return Preset(replace(options, preset=path), published)
 
 

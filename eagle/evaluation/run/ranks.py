@@ -123,6 +123,7 @@ class Ranks:
 
     def _receive(self, key: str) -> Any:
         """Wait until `_send` has stored a complete value for `key`, and return that value."""
+        # `key` is an empty flag, which `_send` sets only after it has written all of `key/text`.
         self._store.wait([key])
         return json.loads(self._store.get(f"{key}/text"))
 

@@ -141,9 +141,10 @@ def evaluate(
     ranks = ranks or Ranks()
     if ranks.count > 1:
         _require_no_learning(runs)
-    warm_up_prompt = _check_prompts(runs[0], questions, warn=ranks.rank == 0)
+    warm_up_prompt = _check_prompts_and_return_first(runs[0], questions, warn=ranks.rank == 0)
 
     with ExitStack() as locks:
+        # Only rank 0 opens the files. It then sends the result to all the other ranks.
         launch_id, answered_ids = ranks.agree(lambda: _open_files(runs, questions, locks))
         backlogs = _backlogs(runs, questions, answered_ids)
         chunks = _chunks(backlogs, questions, ranks.count)
@@ -177,7 +178,7 @@ def evaluate(
 def check(runs: Sequence[Run], questions: Sequence[Question]) -> None:
     """Make the checks of a distributed `evaluate` in advance, before its processes are started."""
     _require_no_learning(runs)
-    _check_prompts(runs[0], questions, warn=False)
+    _check_prompts_and_return_first(runs[0], questions, warn=False)
     with ExitStack() as locks:
         _open_files(runs, questions, locks)
 
@@ -189,8 +190,10 @@ def _require_no_learning(runs: Sequence[Run]) -> None:
     )
 
 
-def _check_prompts(run: Run, questions: Sequence[Question], *, warn: bool) -> TokenPrompt:
-    """Build every question's first prompt, and return one of them to warm up on.
+def _check_prompts_and_return_first(
+    run: Run, questions: Sequence[Question], *, warn: bool
+) -> TokenPrompt:
+    """Build every question's first prompt, and return the first valid one to warm up on.
 
     A run that can answer no question at all is refused. With `warn`, a warning lists the questions
     that are going to fail, such as those that are too long.
@@ -229,7 +232,9 @@ def _open_files(
     answered_ids = []
     for run in runs:
         locks.enter_context(exclusive(run.path))
-        answered_ids.append(run.file.resume(questions))
+        # `resume` refuses a file from another run, and prepares this run's file for appending.
+        ids_in_file = run.file.resume(questions)
+        answered_ids.append(ids_in_file)
     return uuid.uuid4().hex, answered_ids
 
 
@@ -258,7 +263,11 @@ def _chunks(
 
     run = backlogs[0].run  # All the runs have the same `batch_size` and `num_choices`.
     questions_per_batch = max(1, run.batch_size // run.num_choices)
-    max_size = _BATCHES_PER_CHUNK * questions_per_batch if run.batch_size > 1 else 1
+    # A batched run needs several batches in a chunk, so that a waiting question can replace one
+    # that has finished. Without batching, the runs can take turns at every question.
+    is_batched = run.batch_size > 1
+    max_size = _BATCHES_PER_CHUNK * questions_per_batch if is_batched else 1
+
     # A chunk is made small enough to give every rank some work, but never smaller than one batch.
     questions_per_rank = math.ceil(len(pending) / num_ranks)
     size = max(questions_per_batch, min(max_size, questions_per_rank))

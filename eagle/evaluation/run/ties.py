@@ -83,11 +83,13 @@ class TieJudge:
 
         self._reason_not_to_judge = None
         if any(run.get("quantize", "none") != "none" for run in runs):
+            # Quantization moves the logits far more than rounding does, so the tolerance for a tie
+            # does not apply.
             self._reason_not_to_judge = (
                 "a quantized run has no ties: only runs of one precision are equal"
             )
         elif self._temperature:
-            self._reason_not_to_judge = _why_sampling_differs(runs, models.hardware.kind)
+            self._reason_not_to_judge = _reason_if_draws_irreproducible(runs, models.hardware.kind)
 
     def judge(self, divergence: Divergence) -> dict[str, Any]:
         """Return a dictionary with a `verdict` of "tie" or "real", and the evidence for it.
@@ -130,12 +132,13 @@ class TieJudge:
 
         position = common_prefix_length(first_tokens, second_tokens)
         if position == min(len(first_tokens), len(second_tokens)):
-            # One answer is a prefix of the other. A text alone does not show whether it ended with
-            # an EOS, so there is no token to judge.
+            # One answer is a prefix of the other, or their ids are equal.
             if not has_token_ids:
+                # The shorter text may have ended at an EOS that tied with the other's next token,
+                # or at a token limit. A text does not show which, so there is no verdict.
                 return {"reason": "one text ends, at an EOS or a limit, where the other continues"}
-            # Stored ids include the EOS. So either one answer was cut off before its EOS, or equal
-            # ids were stored with different texts. Rounding explains neither.
+            # Stored ids include any EOS, so the shorter answer was cut off before its EOS. Or else
+            # the ids are equal, but the files store different texts for them. Neither is a tie.
             return {"verdict": "real", "reason": "one answer is cut off, or only the texts differ"}
 
         shared_answer = first_tokens[:position]
@@ -191,7 +194,7 @@ def _stored_sampling(settings: dict[str, Any]) -> SamplingParams:
     return SamplingParams(**{name: settings[name] for name in names if name in settings})
 
 
-def _why_sampling_differs(runs: Sequence[dict[str, Any]], device: str) -> str | None:
+def _reason_if_draws_irreproducible(runs: Sequence[dict[str, Any]], device: str) -> str | None:
     """Return why two sampled runs' draws cannot be reproduced on `device`, or None if they can."""
     first, second = runs
     if any(first.get(name) != second.get(name) for name in ("temperature", "seed", "device")):

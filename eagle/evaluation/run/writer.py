@@ -24,9 +24,10 @@ from eagle.text.chat import Chat
 from eagle.utils.appending import prepare_to_append
 
 Line = dict[str, Any]
-# The lines of a replayed run leave out these fields. A replay measures no times. It also cannot
-# count `passed`, the number of drafts that the target agrees with. That count includes the drafts
-# below a rejected node, on which a replay never runs the target.
+# A replayed run works out its rounds by comparing the drafts with a finished answer, instead of
+# letting the target verify them. Its lines leave out these fields, because it measures no times. It
+# also cannot count `passed`, the number of drafts that the target agrees with. That count includes
+# the drafts below a rejected node, about which the finished answer says nothing.
 _LIVE_ONLY_FIELDS = (
     "draft_time",
     "verify_time",

@@ -41,6 +41,9 @@ class Cost(NamedTuple):
 def fewest_rounds(ranks: AnswerRanks, max_nodes: int, width: int) -> Cost:
     """Return the lowest cost at which trees of `max_nodes` nodes can write an answer.
 
+    `ranks[n]` lists the drafter's rank of each true token after token n, one for each tree level.
+    The list ends where the drafter missed.
+
     A node has at most `width` children. Of the ways with the fewest rounds, the one that drafts the
     fewest nodes is taken.
     """
@@ -85,6 +88,7 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     best_chains = []
     as_logged = []
     source_has_drafter = False
+    # Each line of the answer file answers one question, and has a recording for each of its turns.
     lines = (rebuild_requests(source, models, question, answer) for question, answer in source)
     answered_lines = (line for line in lines if line.recordings)
     with progress_bar("ranking", len(source.questions), "answer") as bar:
@@ -101,11 +105,12 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
                 if line.answer.tree:  # Only a run that drafts records the shape of a tree.
                     source_has_drafter = True
             bar.update(len(batch))
-    require(best_trees and pool(best_trees).rounds, f"the answers in {source.path} have no rounds")
+    has_rounds = any(totals.rounds for totals in best_trees)
+    require(has_rounds, f"the answers in {source.path} have no rounds")
 
-    logged_figures = None
+    logged_statistics = None
     if source_has_drafter and as_logged:
-        logged_figures = _figures(as_logged) | {"drafter": source.options["drafter"]}
+        logged_statistics = _statistics(as_logged) | {"drafter": source.options["drafter"]}
     return {
         "file": str(source.path),
         "drafter": method.drafter,
@@ -113,9 +118,9 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
         "nodes": nodes,
         "levels": levels,
         "width": width,
-        **_figures(best_trees),
-        "chain": _figures(best_chains),
-        "run": logged_figures,
+        **_statistics(best_trees),
+        "chain": _statistics(best_chains),
+        "run": logged_statistics,
         "notes": source.notes,
     }
 
@@ -144,6 +149,6 @@ def _logged_totals(answer: AnswerLine) -> Totals:
     )
 
 
-def _figures(questions: Sequence[Totals]) -> dict[str, Any]:
+def _statistics(questions: Sequence[Totals]) -> dict[str, Any]:
     rates, intervals = with_intervals(lambda totals: {"tau": totals.tau}, [questions])
     return {**rates, "nodes_per_round": pool(questions).nodes_per_round, "intervals": intervals}

@@ -46,13 +46,14 @@ class _RankRecorder(TreePolicy):
 
     def __init__(self, answers: Sequence[Sequence[int]], levels: int, width: int) -> None:
         self.levels = levels
-        self.nodes = levels
+        self.nodes = levels  # Each level has one node, which holds the true token.
+        # An answer's last token is never a root, so it has no rank path.
         self.ranks: list[AnswerRanks] = [[()] * (len(answer) - 1) for answer in answers]
         self._answers = answers
         self._width = width
         self._running: Sequence[Generation] = ()
         # Equal paths share one tuple, which saves much memory on a large file.
-        self._shared_paths: dict[RankPath, RankPath] = {}
+        self._interned_paths: dict[RankPath, RankPath] = {}
 
     def plan(self, workload: Workload) -> TreePolicy:
         self._running = workload.answers
@@ -66,8 +67,9 @@ class _RankRecorder(TreePolicy):
         for generation, row in zip(self._running, ranks.tolist(), strict=True):
             path = tuple(rank for rank in row if rank != _NONE)
             root_position = len(generation.tokens) - 1
-            shared_path = self._shared_paths.setdefault(path, path)
-            self.ranks[generation.request_id][root_position] = shared_path
+            # Reuse an equal tuple if there is one, to save memory.
+            interned_path = self._interned_paths.setdefault(path, path)
+            self.ranks[generation.request_id][root_position] = interned_path
         return Tree.of_roots(frontier.roots)
 
     def _true_continuation(self, generation: Generation) -> list[int]:

@@ -129,6 +129,7 @@ class _NodeProbabilities:
     """
 
     def __init__(self, weights: dict[RankPath, float], width: int) -> None:
+        """`weights` maps each true path to a weighted count of the tokens that have that path."""
         self._width = width
         self._reached_node = defaultdict[RankPath, float](float)
         self._reached_depth = defaultdict[int, float](float)

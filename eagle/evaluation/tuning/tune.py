@@ -54,22 +54,24 @@ def tune_with(models: Models, source: Source, options: TuneOptions) -> dict[str,
     num_questions = len(source.questions)
     too_few = f"{source.path} has one question; tuning needs another to judge the tree on"
     require(num_questions > 1, "; ".join([too_few, *source.notes]))
-    held_out = sorted(range(num_questions - 1, -1, -_HOLD_OUT_EVERY))
+    # Counting back from the last question holds out at least one, even in a very short file.
+    last_index = num_questions - 1
+    held_out = sorted(range(last_index, -1, -_HOLD_OUT_EVERY))
     fitted = set(range(num_questions)) - set(held_out)
 
     tree = tuner.fit(fitted)
     _write_tree(tree, options.output)
 
     eagle1_tree = [path for path in read_rank_paths(EAGLE1_TREE) if tuner.can_draft(path)]
-    figures, eagle1_figures = tuner.judge([tree, eagle1_tree], set(held_out))
+    statistics, eagle1_statistics = tuner.judge([tree, eagle1_tree], set(held_out))
     return {
         "file": str(options.output),
-        **figures,
+        **statistics,
         "paths": [list(path) for path in tree],
         "fitted_questions": len(fitted),
         "held_out": [source.questions[index].question_id for index in held_out],
         "approximate": tuner.approximate,
-        EAGLE1_TREE: eagle1_figures,
+        EAGLE1_TREE: eagle1_statistics,
         "notes": source.notes,
     }
 
@@ -81,8 +83,8 @@ class _Tuner:
         self._models = models
         self._source = source
         self._options = options
-        # Keeping a reference to this `Method` keeps its drafters loaded, so that the methods that
-        # `_method_with` builds later can reuse them.
+        # This decoding method has a tree of one node, and mainly serves to hold the drafters.
+        # They stay loaded while it exists, so later calls of `_method_with` can reuse them.
         self._one_node_method = self._method_with([(0,)])
         loaders = self._one_node_method.loaders
         self._drafter_levels = max(loader.levels for loader in loaders)
@@ -108,6 +110,7 @@ class _Tuner:
         answers: list[AnswerRanks] = []
         timed_requests: list[Request] = []
         for _, features in self._batches(question_indices, "ranking"):
+            # `true_ranks` takes only the drafter from this method, and ignores its one-node tree.
             answers += true_ranks(self._one_node_method, features, levels, width)
             if not timed_requests:
                 timed_requests = features.typical_requests(_NUM_TIMED_PROMPTS)
@@ -138,11 +141,15 @@ class _Tuner:
                     batch, replayed.generations, _depth(tree), costs[index]
                 )
 
+        # An answer of one token has no round under any tree, so checking the first tree is enough.
+        has_rounds = any(totals.rounds for totals in totals_per_tree[0])
         require(
-            pool(totals_per_tree[0]).rounds,
+            has_rounds,
             f"the held-out answers in {self._source.path} are too short to judge the tree on",
         )
-        return [_figures(tree, totals) for tree, totals in zip(trees, totals_per_tree, strict=True)]
+        return [
+            _statistics(tree, totals) for tree, totals in zip(trees, totals_per_tree, strict=True)
+        ]
 
     def _measure_cost_function(self, requests: Sequence[Request], levels: int) -> CostFunction:
         """Time a few live rounds, and return the function `cost(nodes, depth)` of a round.
@@ -176,8 +183,9 @@ class _Tuner:
     ) -> Iterator[tuple[list[RecordedLine], Features]]:
         """Yield the stored answers to the given questions in batches, and show a progress bar.
 
-        Each batch comes with the target's hidden states for its texts. The drafter alone decides
-        which of those are needed, so the one-node method stands in for every tree.
+        Each batch comes with the target's hidden states for its texts. Which layers are needed
+        depends on the drafter and not on the tree. So the states that are computed for
+        `_one_node_method`, whose tree has a single node, serve for every tree.
         """
         # `rebuild_requests` tokenizes the prompts of one line of the answer file again.
         lines = (
@@ -212,15 +220,15 @@ def _predicted_totals(generation: Generation, levels: int, costs: RoundCosts) ->
     """Return the totals of a replayed turn, with the cost that `costs` predicts for it."""
     totals = Totals.of(generation, levels)
     sizes = [(round_.nodes, levels) for round_ in generation.rounds]
-    steps = predicted_cost_fields(costs, sizes, totals.prefilled_tokens, totals.round_tokens)
-    return replace(totals, **steps)
+    cost_fields = predicted_cost_fields(costs, sizes, totals.prefilled_tokens, totals.round_tokens)
+    return replace(totals, **cost_fields)
 
 
-def _figures(tree: Sequence[RankPath], questions: Sequence[Totals]) -> dict[str, Any]:
-    def statistics(totals: Totals) -> dict[str, Amount]:
+def _statistics(tree: Sequence[RankPath], questions: Sequence[Totals]) -> dict[str, Any]:
+    def tau_and_speedup(totals: Totals) -> dict[str, Amount]:
         return {"tau": totals.tau, "speedup": totals.predicted_speedup}
 
-    rates, intervals = with_intervals(statistics, [questions])
+    rates, intervals = with_intervals(tau_and_speedup, [questions])
     return {"nodes": len(tree), "levels": _depth(tree), **rates, "intervals": intervals}
 
 
