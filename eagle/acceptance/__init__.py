@@ -5,14 +5,16 @@ the root, and one token of the target's own to follow that path. So a round alwa
 one token. Throughout this package, p is the target's distribution of the next token, q is the
 drafter's, and x is a drafted token.
 
-| Rule        | Keeps x                                  | Output when sampling             |
-|-------------|------------------------------------------|----------------------------------|
-| `exact`     | if the target draws x itself             | the tokens of plain sampling     |
-| `rejection` | with probability min(1, p(x) / q(x))     | other tokens, distributed as p   |
-| `block`     | by those ratios along x's whole path     | other tokens, distributed as p   |
-| `typical`   | if p(x) is above a cutoff                | lossy                            |
+| Rule        | Keeps x                                              | Output when sampling    |
+|-------------|------------------------------------------------------|-------------------------|
+| `exact`     | if the target draws x itself                         | plain sampling's tokens |
+| `rejection` | with probability min(1, p(x) / q(x))                 | distributed as p        |
+| `block`     | like `rejection`, but judges a whole path at once    | distributed as p        |
+| `typical`   | if p(x) is above a cutoff                            | lossy                   |
 
-Under greedy decoding, all four keep the drafts that equal the target's likeliest token.
+`rejection` and `block` keep the distribution of plain sampling, but give different tokens for the
+same seed. Under greedy decoding, all four keep the drafts that equal the target's likeliest token.
+
 This module exports the names that a rule of your own needs (docs/reference/plugins.md).
 """
 

@@ -142,8 +142,9 @@ def _as_tree(
     valid = torch.ones_like(tokens, dtype=torch.bool)
     tree = Tree.build(tokens, torch.tensor([parents]), valid, _LEVELS)
 
-    q = _look_up(drafter, paths)
-    token_log_probs = torch.where(tree.depths > 0, tree.of_tokens(q).log(), 0.0)
+    q = _look_up(drafter, paths)  # [1, nodes, vocab] The drafter's distribution after each node.
+    token_probs = tree.of_tokens(q)  # [1, nodes] Each node's probability, given its parent.
+    token_log_probs = torch.where(tree.depths > 0, token_probs.log(), 0.0)
     path_log_probs = (tree.ancestors * token_log_probs[:, None]).sum(2)
     return replace(tree, scores=path_log_probs, q=q, is_sampled=is_sampled)
 

@@ -170,9 +170,10 @@ class _BoxSearch:
 
     def _split(self, box: _Box) -> list[_Box]:
         """Cut `box` in two where its verdict changes. Return no parts if all its corners agree."""
-        # Corner number c takes `box.high` on axis i if bit i of c is set, and otherwise `box.low`.
+        # A point has `_MAX_UNIFORMS` coordinates, but the rule reads only the first `num_axes`.
         num_axes = len(self._axes)
         num_corners = 2**num_axes
+        # Corner number c takes `box.high` on axis i if bit i of c is set, and otherwise `box.low`.
         bits = (torch.arange(num_corners)[:, None] >> torch.arange(_MAX_UNIFORMS)) & 1
         corners = torch.where(bits > 0, box.high, box.low)
         verdicts = self._verdicts(corners).tolist()

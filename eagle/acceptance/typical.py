@@ -53,7 +53,8 @@ class TypicalRule(AcceptRule):
         path_log_probs = (tree.ancestors * token_log_probs[:, None]).sum(2)
         last = torch.where(path_lengths == max_length, path_log_probs, -torch.inf).argmax(1)
 
-        # Sample the target's own token after that path, by Gumbel-max.
+        # Sample the target's own token after that path, by Gumbel-max. `after_each` gives each row
+        # the noise for the token that follows a node at the depth `max_length`.
         gumbel = noise.after_each(max_length, deepest=int(max_length.max()))
         noisy_scores = take(scores, last[:, None]) + gumbel  # [rows, 1, vocab]
         next_token = noisy_scores[:, 0].argmax(1)

@@ -185,9 +185,10 @@ class Drafter(ABC):
     abstains: bool = False
     """Whether this drafter often has no guess. A tree then stops growing where the guesses end."""
     noise_share: float = 1.0
-    """The factor on the target's sampling noise when it is added to this drafter's logits.
+    """How much of the target's sampling noise is added to this drafter's logits.
 
-    Ranking the drafts with that noise makes them likelier to match what the target samples.
+    The target samples by adding Gumbel noise to its logits. The drafts are ranked with the same
+    noise, times this factor, which makes them likelier to match what the target samples.
     """
     joins: bool = False
     """Whether `Drafting.join` is defined. If not, new requests wait until the batch is empty."""

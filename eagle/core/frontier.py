@@ -61,9 +61,9 @@ def merged_probability(by_drafter: Mapping[str, float]) -> float:
 class MergedFrontier(Frontier):
     """A frontier that lets several drafters grow one tree. Each may extend the others' drafts.
 
-    The proposals are kept in Python dictionaries. To save work, a drafter moves down to the current
-    level only when it is asked for children. A drafter that is not asked at some level therefore
-    falls behind, and must not be asked again in that round.
+    The proposals are kept in Python dictionaries. To save work, a drafter moves down only when it
+    is asked for children, and then by just one level. So a drafter that has skipped a level cannot
+    catch up, and must not be asked again in that round.
     """
 
     def __init__(self, drafters: Mapping[str, Frontier], roots: Tensor) -> None:

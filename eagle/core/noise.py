@@ -152,9 +152,10 @@ def _gumbel(keys: Tensor, vocab: int) -> Tensor:
     bits ^= (bits >> 15).bitwise_and_(0x1FFFF)
     bits.mul_(_SECOND_MULTIPLIER - 2**32)  # This is the same 32 bits, read as a signed integer.
 
-    # The top 23 bits become a uniform number u strictly between 0 and 1. The noise is -log(-log u).
-    uniform = bits.bitwise_right_shift_(9).float().add_(2**22 + 0.5).mul_(2**-23)
-    return uniform.log_().neg_().log_().neg_()
+    # This shift keeps the sign, so the top 23 bits give an integer in [-2**22, 2**22).
+    top_bits = bits.bitwise_right_shift_(9)
+    uniform = top_bits.float().add_(2**22 + 0.5).mul_(2**-23)  # This is strictly between 0 and 1.
+    return uniform.log_().neg_().log_().neg_()  # Gumbel noise is -log(-log(uniform)).
 
 
 def _gumbel_in_numpy(keys: Tensor, vocab: int) -> Tensor:

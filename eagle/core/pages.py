@@ -87,7 +87,10 @@ class PageStore:
         return total
 
     def limit_to(self, tokens: int) -> None:
-        """Set `max_pages`, where the tensors stop doubling, to fit `tokens` plus spare room."""
+        """Set `max_pages` to fit `tokens` tokens and some spare room.
+
+        The tensors double in size whenever they are full, until they reach `max_pages`.
+        """
         self.max_pages = pages_for(with_spare_room(tokens))
 
     def tensor(self, name: Hashable, planes: int, like: Tensor) -> Tensor:
@@ -113,7 +116,7 @@ class PageStore:
         """Grow the tensors to hold at least this many pages, and keep their contents."""
         if pages <= self._capacity:
             return
-        self.version += 1
+        self.version += 1  # This tells CUDA graphs that the addresses they hold are out of date.
         for name, old_tensor in self.tensors.items():
             new_tensor = _zeros(old_tensor, (pages, *old_tensor.shape[1:]))
             new_tensor[: self._pages_ever_taken] = old_tensor[: self._pages_ever_taken]
@@ -295,9 +298,9 @@ class PageTable:
         tokens that each row emitted. `max_count` is the `Ahead.max_count` with which that round was
         committed.
         """
-        device_lengths = self._device_lengths
         self._max_uncounted_tokens -= max_count
-        self.commit(None, counts)
+        device_lengths = self._device_lengths  # `commit` discards these.
+        self.commit(path=None, counts=counts)  # `commit_ahead` has already moved the slots.
         if self._max_uncounted_tokens:
             # A later round still awaits its `settle`. Only the device's lengths include that round,
             # so they must not be rebuilt from the host's.

@@ -172,9 +172,9 @@ class TreePolicy(ABC):
 
     @property
     def expansions(self) -> int:
-        """The most drafts in one tree whose children the drafter is asked for.
+        """The greatest number of drafts that are expanded in one tree.
 
-        These are the nodes that `grow` passes to `Frontier.descend`, summed over the levels.
+        A draft is *expanded* when `grow` passes it to `Frontier.descend`, to ask for its children.
         """
         return self.nodes
 
@@ -197,7 +197,7 @@ class TreePolicy(ABC):
 
         Rejection sampling keeps the target's distribution only if every sampled child is verified.
         A policy that drops children because of their probability is therefore unsound. A policy
-        with a fixed shape drops none, so it should override this method to allow the pair.
+        with a fixed shape drops none, so it should override this method to do nothing.
         """
         raise UnsoundPair(
             f"rejection sampling is unsound on a {self}, which drops sampled children by their "

@@ -11,6 +11,8 @@ _BLOCK_SIZE = 128
 def largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the same values and indices as `scores.topk(count)`.
 
+    `scores` is [..., vocab]. For the nodes of a draft tree, it is [rows, nodes, vocab].
+
     The vocabulary is cut into blocks. The `count` largest scores must lie in the `count` blocks
     with the largest maxima, so only those blocks are searched.
     """

@@ -78,13 +78,13 @@ class Request:
 
     @staticmethod
     def of(prompt: Sequence[int], sampling: SamplingParams, **fields: Any) -> "Request":
-        """Make a request from token ids, or from a `TokenPrompt` and its inputs."""
+        """Make a request from token ids, or from a `TokenPrompt`, whose `inputs` are kept."""
         token_prompt = TokenPrompt.of(prompt)
         return Request(token_prompt.tokens, sampling, inputs=token_prompt.inputs, **fields)
 
     @property
     def token_prompt(self) -> TokenPrompt:
-        """The prompt's tokens together with its inputs."""
+        """The prompt's tokens, together with any source text or recording."""
         return TokenPrompt(self.prompt, self.inputs)
 
     @property
@@ -119,7 +119,7 @@ class AcceptedPath(NamedTuple):
     levels: int = 0
     """The depth of the deepest draft."""
     passed: int = 0
-    """The number of drafts that the rule would accept individually, even below a rejected node."""
+    """The number of drafts that pass the acceptance rule, counting those below a rejected node."""
     rejected: int = 0
     """1 if the last accepted node had a child in the tree, and otherwise 0."""
     expanded: int = 0
@@ -152,7 +152,7 @@ class Round:
     round_time: float
     """The time of the whole round: drafting, verifying, accepting and committing."""
     passed: int = 0
-    """The number of drafts that the rule would accept individually, even below a rejected node."""
+    """The number of drafts that pass the acceptance rule, counting those below a rejected node."""
     ended_by: Ending | None = None
     """Why the round accepted no further token. This is None in plain decoding."""
     tree: TreeTrace | None = None
@@ -194,7 +194,7 @@ class Generation:
     prefill_time: float = 0.0
     """The seconds spent on the prompt."""
     encoder_time: float | None = None
-    """The part of `prefill_time` that was spent on encoding the request's inputs."""
+    """The part of `prefill_time` spent on encoding the request's source text or recording."""
     learning_time: float | None = None
     """The seconds that a drafter spent on learning, right after this answer ended."""
     reused_tokens: int = 0

@@ -33,7 +33,7 @@ class Verdict:
     next_token: Tensor
     """`[rows]` The token that the target itself adds after that node."""
     passed: Tensor
-    """`[rows]` How many drafts the rule would accept individually, even below a rejected node."""
+    """`[rows]` How many drafts pass the rule, counting those below a rejected node."""
 
 
 class AcceptRule(ABC):

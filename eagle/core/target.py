@@ -69,12 +69,12 @@ class ShareableCache(Cache, Protocol):
 
 @dataclass(frozen=True, eq=False)
 class EncodedInputs:
-    """The result of `Decoder.encode_inputs` for one request."""
+    """A request's source text or recording, as `Decoder.encode_inputs` has encoded it."""
 
     prompt: TokenPrompt
     """The request's prompt. The model may have added to it, as Whisper adds the language token."""
     states: Tensor
-    """[1, length, width] The inputs, as the model's layers read them."""
+    """[1, length, width] The hidden states of the source text or recording."""
     made_by: Hashable
     """An id of the weights that computed `states`.
 
@@ -161,7 +161,7 @@ class Decoder(Protocol):
         raise NotImplementedError
 
     def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
-        """Turn a prompt's inputs into what `ForwardBatch.inputs` takes."""
+        """Encode a prompt's source text or recording, for `ForwardBatch.inputs`."""
         raise EagleError("this model reads only tokens, but the prompt came with other inputs")
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
@@ -170,7 +170,7 @@ class Decoder(Protocol):
 
 
 def encoded_inputs_of(decoder: Decoder, prompt: TokenPrompt) -> list[EncodedInputs]:
-    """Return the `ForwardBatch.inputs` of one prompt. The list is empty if it has no inputs."""
+    """Return a list of the prompt's encoded source text or recording, or [] if it has neither."""
     if prompt.inputs is None:
         return []
     return [decoder.encode_inputs(prompt)]

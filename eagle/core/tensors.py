@@ -29,7 +29,8 @@ def zeros_in_huge_pages(size: int) -> Tensor:
     Unlike torch, NumPy asks Linux to put large arrays in huge pages, which are read faster.
     """
     memory = np.zeros(size + _CACHE_LINE_BYTES, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE_BYTES
+    address = memory.ctypes.data
+    start = (-address) % _CACHE_LINE_BYTES  # This is the distance to the next aligned address.
     return torch.from_numpy(memory[start : start + size])
 
 

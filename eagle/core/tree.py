@@ -55,8 +55,8 @@ class Tree:
     q: Tensor | None = None
     """`[rows, nodes, vocab]` The drafter's distribution after each node.
 
-    It is present if the children were sampled from it, or if the rule sets `reads_q`. A node for
-    which the drafter was never asked has zeros.
+    It is present if the children were sampled from it, or if the acceptance rule sets `reads_q`. A
+    node for which the drafter was never asked has zeros.
     """
     is_sampled: bool = False
     """Whether each node's children were sampled from `q`."""
@@ -124,6 +124,7 @@ class Tree:
 
     def children_of(self, node: Tensor) -> Tensor:
         """Return a mask `[rows, nodes]` of the children of each row's `node` `[rows]`."""
+        # `drafted` leaves out the padding, and the root, which is its own parent.
         return self.drafted(among=self.parents == node[:, None])
 
     def of_parents(self, values: Tensor) -> Tensor:

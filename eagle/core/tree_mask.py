@@ -58,7 +58,7 @@ class TreeMask:
 
     @staticmethod
     def empty(rows: int, device: torch.device) -> "TreeMask":
-        """Return the mask of a tree without drafts. A drafter calls `below` on it for each level.
+        """Return the mask of a tree without drafts. The method `below` adds one level at a time.
 
         The mask has one token, the root, but no scratch slots, because the root is already in the
         drafter's committed text. So `visible` is `[rows, 1, 0]`. `depths` has an entry for each
@@ -83,6 +83,7 @@ class TreeMask:
 
     def positions(self, lengths: Tensor) -> Tensor:
         """Return each token's position `[rows, tokens]`, given the texts' `lengths` `[rows]`."""
+        # `depths` begins with any nodes that earlier passes ran. This pass's tokens come last.
         token_count = self.visible.shape[1]
         return lengths[:, None] + self.depths[:, -token_count:]
 

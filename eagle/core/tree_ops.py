@@ -38,7 +38,8 @@ class Expanded(NamedTuple):
 def best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tensor, Tensor]:
     """Return the `count` best tokens at each node and their scores, both [rows, nodes, count].
 
-    `scores` and `ids` are laid out like a `Guess`'s `log_probabilities` and `tokens`.
+    `scores` is [rows, nodes, guesses]. `ids` gives the token of each score, and broadcasts to that
+    shape. If `ids` is None, a score's index is its token.
     """
     best_scores, indices = largest(scores, count)
     tokens = indices if ids is None else ids.expand_as(scores).gather(2, indices)

@@ -100,9 +100,9 @@ class Batch:
         reader = PathReader(accepted)
         launched = Launched(self.answers, self.proposer.policy, tree, output, accepted, reader)
         self.proposer.start_advancing(accepted, output.features)
-        # A failed graph capture can turn `runs_ahead` off during this very launch. If the previous
-        # round is still unsettled, this round must be committed ahead all the same, because
-        # settling the previous round may drop rows.
+        # While the previous round is unsettled, this round must be committed now, even if a failed
+        # graph capture has just turned `runs_ahead` off. Settling the previous round may drop rows,
+        # and this round's tensors would then no longer line up with the caches' rows.
         if ahead is not None or self.runs_ahead:
             launched.ahead = self._commit_ahead(launched)
         return launched
@@ -112,9 +112,10 @@ class Batch:
     ) -> Accepted:
         """Apply the logits processors and then the acceptance rule.
 
-        If `eagerly` is true, the rule runs without a CUDA graph.
+        If `eagerly` is true, the acceptance rule runs without a CUDA graph.
         """
-        # The check for overflow needs the logits' type from before any processor widens them.
+        # `accepted_paths` checks 16-bit logits for overflow. The processors may convert the logits
+        # to float32, so their original type is noted first.
         logits_dtype = output.logits.dtype
         if output.next_tokens is not None:
             # The target is replaying a recorded answer. Its tokens have already been through the
@@ -216,7 +217,11 @@ class Batch:
         """
         if unsettled.ahead is None or unsettled.answers != self.answers:
             return False
-        if not self.runs_ahead or self.has_outgrown_window:
+        if not self.runs_ahead:
+            return False
+        if self.has_outgrown_window:
+            # A text is now too long for the head, which must be restarted on a shortened text. That
+            # cannot be done while a round is launched.
             return False
         needed_room = unsettled.ahead.max_count + self.proposer.speculation.policy.levels
         return all(self.stops.room(answer) > needed_room for answer in self.answers)
@@ -250,6 +255,7 @@ class Batch:
             owners=[answer.request.owner for answer in self.answers],
         )
         if speculation.window:
+            # The head reads a limited number of tokens, so it skips the middle of a long text.
             self.skipped_tokens = {
                 answer: speculation.window.skipped(count)
                 for answer, count in zip(self.answers, committed.counts, strict=True)

@@ -107,7 +107,7 @@ class Engine:
             max_rows=self.max_rows,
             chunk=self.prefill_chunk,
             scratch=slots_per_round,
-            drafters_join=self.can_join,
+            drafters_join=self.can_join,  # This says whether requests can join a running batch.
             shares_prefixes=self.target.shares_prefixes,
         )
         self.scheduler = Scheduler(self.pool, settings)
@@ -234,8 +234,8 @@ class Engine:
     @property
     def can_join(self) -> bool:
         """Whether requests can join a running batch. If not, they wait until it is empty."""
-        drafters_join = self.speculation is None or self.speculation.joins
-        return drafters_join and not self._needs_whole_batch
+        drafters_allow_it = self.speculation is None or self.speculation.joins
+        return drafters_allow_it and not self._needs_whole_batch
 
     def stream(self, requests: Sequence[Request]) -> Generator[list[Generation], None, None]:
         """Yield the growing answers after every step. Closing the stream aborts them."""
@@ -300,6 +300,7 @@ class Engine:
             if not admitted:
                 break
             for group in self.scheduler.groups(admitted):
+                # A long prompt is prefilled in chunks, and is always alone in its group.
                 max_tokens = chunk if self.scheduler.is_long(group[0]) else None
                 changed += runner.run_prefill(runner.begin_prefill(group), max_tokens)
             token_budget -= sum(request.num_new_tokens for request in admitted)
@@ -309,7 +310,10 @@ class Engine:
         return changed if has_prefilled else None
 
     def _run_rounds(self) -> list[Generation]:
-        """Run one round, after preempting the youngest requests until the pool has room for it."""
+        """Run one round of each running batch, and return the answers that got tokens.
+
+        If the pool has no room for these rounds, the youngest requests are preempted first.
+        """
         self._last_step_was_prefill = False
         started = self.scheduler.started
         while not self._runner.make_room() and len(started) > 1:
@@ -351,10 +355,10 @@ class Engine:
         raise error
 
     def _end(self, *answers: Generation) -> None:
-        """Forget requests that have ended, and pass their answers on to any learners."""
+        """Forget requests that have ended, and pass their answers to any drafter that learns."""
         for answer in answers:
             self.scheduler.remove(answer)
             del self._unfinished[answer.request_id]
-            answer.processors = ()
+            answer.processors = ()  # The caller may keep the answer, so free its logits processors.
         with self.lock:
             self.teaching.after_step(answers, is_idle=not self._unfinished)

@@ -3,6 +3,8 @@
 A drafter only gives probabilities, and the engine picks the children. Rejection sampling must know
 the exact distribution that the children were sampled from, so this file both samples the children
 and records that distribution. `ChildSelection` names the three ways of picking.
+
+The *frontier* is a growing tree's deepest nodes so far, which get children next.
 """
 
 from dataclasses import replace
@@ -28,14 +30,11 @@ from eagle.engine.round_inputs import RoundInputs
 class _Children(NamedTuple):
     tokens: Tensor  # [rows, nodes, children per node]
     log_probabilities: Tensor  # [rows, nodes, children per node]
-    q: Tensor | None  # [rows, nodes, vocab] The drafter's distribution, if the rule needs it.
+    q: Tensor | None  # [rows, nodes, vocab] The drafter's distribution, if it is recorded.
 
 
 class DrafterFrontier(Frontier):
-    """One drafter's view of a growing tree, for one round.
-
-    The *frontier* is the tree's deepest nodes so far, which get children next.
-    """
+    """One drafter's view of a growing tree, for one round."""
 
     def __init__(
         self,
@@ -55,8 +54,8 @@ class DrafterFrontier(Frontier):
         self.ops = drafter.tree_ops
         self._drafting = drafting
         self._inputs = inputs
-        # This is the factor on the target's sampling noise when it is added to the drafter's
-        # logits.
+        # The target samples by adding Gumbel noise to its logits. Adding the same noise to the
+        # drafter's logits, times this factor, makes the drafts match the target more often.
         self._noise_share = drafter.noise_share
         self._selection = "likeliest" if inputs.is_greedy else selection
         self._grammars = GrammarFrontier(inputs.grammars) if inputs.grammars else None
@@ -72,14 +71,15 @@ class DrafterFrontier(Frontier):
             # A drafter that `abstains` (often has no guess) gives probabilities that need not sum
             # to 1, so they are not normalized after masking.
             allowed = self._grammars.masked(
-                guess.log_probabilities, _token_ids(guess), normalize=not self.abstains
+                guess.log_probabilities, _token_ids_per_node(guess), normalize=not self.abstains
             )
             guess = Guess(allowed, guess.tokens)
         if len(self._inputs.groups) > 1:
-            # `call_per_sampler` splits every tensor by rows, so `guess.tokens` needs a row axis
-            # too.
-            guess = Guess(guess.log_probabilities, _token_ids(guess))
+            # The rows are grouped by their sampling settings. `call_per_sampler` splits every
+            # tensor into those groups, so `guess.tokens` needs a row axis too.
+            guess = Guess(guess.log_probabilities, _token_ids_per_node(guess))
 
+        # `q` is the drafter's distribution after each node, or None if it is not recorded.
         tokens, log_probabilities, q = self._inputs.call_per_sampler(
             partial(self._select, count), guess
         )
@@ -101,9 +101,9 @@ class DrafterFrontier(Frontier):
     def with_distributions(self, tree: Tree) -> Tree:
         """Fill in `Tree.q` from the distributions that were recorded at each depth.
 
-        The policy may have dropped and renumbered nodes. So each node of the finished tree is
-        looked up in the frontier of its depth, by its token and by its parent's index in the
-        frontier above.
+        Each depth's distributions are in the order of the frontier at that depth, but the tree
+        policy may since have dropped and renumbered nodes. So each node of `tree` is matched to the
+        frontier node that has the same token and the same parent.
         """
         if not self._q_by_depth:
             return tree
@@ -161,7 +161,7 @@ class DrafterFrontier(Frontier):
             gumbel = gumbel.index_select(2, guess.tokens)  # [rows, 1, guesses]
         else:
             nodes = guess.log_probabilities.shape[1]
-            gumbel = gumbel.expand(-1, nodes, -1).gather(2, _token_ids(guess))
+            gumbel = gumbel.expand(-1, nodes, -1).gather(2, _token_ids_per_node(guess))
 
         # `filtered` divides the logits by the temperature, so the sum is multiplied by it again.
         scores = sampler.filtered(guess.log_probabilities).add_(gumbel, alpha=self._noise_share)
@@ -177,15 +177,15 @@ class DrafterFrontier(Frontier):
         their log-probabilities, both [rows, nodes, count].
         """
         log_q = q.log()
-        # This Gumbel noise [rows, 1, vocab] is independent of the noise that the target uses.
-        gumbel = noise.independent("draft").after(self._depth)[:, None]
+        draft_noise = noise.independent("draft")  # The target samples with different noise.
+        # This is the Gumbel noise [rows, 1, vocab] for the tokens that follow the frontier's nodes.
+        gumbel = draft_noise.after(self._depth)[:, None]
         tokens = (log_q + gumbel).topk(min(count, noise.vocab)).indices
         # `q` was normalized, but an unsure drafter's probabilities may sum to less than 1. The
         # scores are scaled back to that sum.
         scores = log_q.gather(2, tokens) + _log_total_probability(guess)
-        return tokens, as_valid_log_probabilities(
-            scores
-        )  # NaN becomes -inf, and a score above 0 becomes 0.
+        # NaN becomes -inf, and a score above 0 becomes 0.
+        return tokens, as_valid_log_probabilities(scores)
 
 
 def _distribution(sampler: Sampler, guess: Guess, vocab: int) -> Tensor:
@@ -194,10 +194,10 @@ def _distribution(sampler: Sampler, guess: Guess, vocab: int) -> Tensor:
     probabilities.nan_to_num_(0.0)  # A node without any guess has only -inf, whose softmax is NaN.
     rows, nodes, _ = probabilities.shape
     q = probabilities.new_zeros(rows, nodes, vocab)
-    return q.scatter_add_(2, _token_ids(guess), probabilities)
+    return q.scatter_add_(2, _token_ids_per_node(guess), probabilities)
 
 
-def _token_ids(guess: Guess) -> Tensor:
+def _token_ids_per_node(guess: Guess) -> Tensor:
     """Return the token of each of a guess's log-probabilities: [rows, nodes, guesses]."""
     scores = guess.log_probabilities
     if guess.tokens is None:

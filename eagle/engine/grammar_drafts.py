@@ -37,11 +37,11 @@ class GrammarFrontier:
         scores = scores.clone()
         for row, paths in self._paths_by_row.items():
             for node, path in enumerate(paths):
-                allowed = self._grammars[row].drafts_after(path)
-                if allowed is None:
+                token_mask = self._grammars[row].drafts_after(path)
+                if token_mask is None:  # The path breaks the grammar, or the text must end here.
                     scores[row, node] = -torch.inf
                     continue
-                is_forbidden = allowed.forbidden.to(ids.device).index_select(0, ids[row, node])
+                is_forbidden = token_mask.forbidden.to(ids.device).index_select(0, ids[row, node])
                 scores[row, node].masked_fill_(is_forbidden, -torch.inf)
             if normalize:
                 # A node without any allowed token comes out as NaN, which is set back to -inf.
@@ -60,7 +60,7 @@ class GrammarFrontier:
             for node, path in enumerate(paths):
                 allowed = self._grammars[row].drafts_after(path)
                 if allowed is None or allowed.only is None:
-                    continue
+                    continue  # The grammar allows either no draft here, or several.
                 tokens[row, node, 0] = allowed.only
                 scores[row, node] = -torch.inf
                 scores[row, node, 0] = 0.0

@@ -39,11 +39,11 @@ class GraphProposer(Proposer):
         self,
         speculation: Speculation | None,
         rows: int,
-        longest: int,
+        max_row_tokens: int,
         stopwatch: Stopwatch,
         graphs: Graphs,
     ) -> None:
-        super().__init__(speculation, rows, longest, stopwatch)
+        super().__init__(speculation, rows, max_row_tokens, stopwatch)
         (self._drafter,) = self.speculation.drafters.values()
         (self._drafting,) = cast(list[StaticDrafting], self._draftings.values())
         self._graphs = graphs
@@ -57,7 +57,8 @@ class GraphProposer(Proposer):
     def can_run_ahead(self, answers: Sequence[Generation]) -> bool:
         """Say whether the tree can grow on the device alone, without the host reading from it.
 
-        It cannot if a request has a JSON schema, or if its children are sampled at random.
+        It cannot if a request has a JSON schema. Nor can it if the tree's children are sampled at
+        random, which happens only for a request with a temperature above 0.
         """
         samples_children = self.speculation.children == "sampled"
         for answer in answers:
@@ -79,8 +80,9 @@ class GraphProposer(Proposer):
         # The head writes each node of the path into an uncommitted slot of its cache.
         slot_count = accepted.path.shape[1]
         key = "advance"
+        graph_owner = self._drafter  # The graph is freed together with its owner.
         self._root_states = self._graphs.run(
-            self._drafter, key, read_path, inputs, self.stopwatch, drafting.cache, slot_count
+            graph_owner, key, read_path, inputs, self.stopwatch, drafting.cache, slot_count
         )
 
     @timed("draft")
@@ -130,11 +132,12 @@ class GraphProposer(Proposer):
 
         key = ("grow", _ByIdentity(self.policy), self.speculation.children)
         tensors = (inputs.roots, drafting.states, inputs.sampling(depths=self.policy.levels))
-        # The head writes to uncommitted slots of its cache while it drafts. How many it needs
-        # depends on `expansions`, the number of nodes that get children.
+        # The head writes to uncommitted slots of its cache while it drafts. `scratch` computes how
+        # many it needs from `expansions`, the number of nodes that get children.
         slot_count = drafting.scratch(self.policy.expansions)
+        graph_owner = self._drafter  # The graph is freed together with its owner.
         return self._graphs.run(
-            self._drafter, key, grow, tensors, self.stopwatch, drafting.cache, slot_count
+            graph_owner, key, grow, tensors, self.stopwatch, drafting.cache, slot_count
         )
 
 
@@ -180,20 +183,21 @@ class GraphVerifier(Verifier):
         key = ("accept", _ByIdentity(rule), dtype)
         # The target samples a token after the root, and after each level of drafts.
         tensors = (tree, logits, inputs.sampling(depths=tree.levels + 1))
-        return self.graphs.run(self.target, key, accept, tensors, self.stopwatch)
+        graph_owner = self.target  # The graph is freed together with its owner.
+        return self.graphs.run(graph_owner, key, accept, tensors, self.stopwatch)
 
     def can_run_ahead(self, answers: Sequence[Generation], levels: int) -> bool:
         """Say whether a round may be verified before the host has read the previous round."""
         # The host may then find out late that an answer has ended, and a recurrent state cannot be
-        # rolled back to that point. `state_tokens` is the memory of the target's recurrent state.
-        has_recurrent_state = self.target.state_tokens > 0
-        if self.graphs.fault or has_recurrent_state:
+        # rolled back to that point.
+        recurrent_state_size = self.target.state_tokens
+        if self.graphs.fault or recurrent_state_size > 0:
             return False
         samplers = {Sampler.of(answer.request.sampling) for answer in answers}
         return self._capturable_rule(levels, samplers) is not None
 
     def _capturable_rule(self, levels: int, samplers: Iterable[Sampler]) -> AcceptRule | None:
-        """Return the rule that all `samplers` use, if there is just one and it is `capturable`."""
+        """Return the acceptance rule, if all `samplers` use the same one and it is `capturable`."""
         first_rule, *other_rules = [self._rule_for(levels, sampler) for sampler in samplers]
         if first_rule.capturable and all(rule is first_rule for rule in other_rules):
             return first_rule
@@ -212,11 +216,13 @@ class GraphVerifier(Verifier):
         return output._replace(features=output.features[:, :count], logits=output.logits[:, :count])
 
     def _replay(self, tokens: Tensor, mask: TreeMask) -> ForwardOutput:
+        """Run the target's forward pass from a CUDA graph, which is captured on first use."""
         key = ("verify", self.wants_keys_and_values, *self.taps)
         cache = cast(StaticCache, self.cache)
         slot_count = tokens.shape[1]  # Each node takes one uncommitted slot of the cache.
+        graph_owner = self.target  # The graph is freed together with its owner.
         return self.graphs.run(
-            self.target, key, super()._forward, (tokens, mask), self.stopwatch, cache, slot_count
+            graph_owner, key, super()._forward, (tokens, mask), self.stopwatch, cache, slot_count
         )
 
 

@@ -65,8 +65,8 @@ class Graphs:
         self._models = WeakKeyDictionary[Any, dict[Hashable, _Captured]]()
         # This says why a capture failed. Once it is set, every function runs without a graph.
         self.fault: str | None = None
-        # If graphs are switched off, this logs and records that "the engine" now runs more slowly.
-        self.step_downs = StepDowns("the engine")
+        # If the graphs are ever switched off, this logs a warning and records the cause.
+        self.step_downs = StepDowns(subject="the engine")
 
     def run(
         self,

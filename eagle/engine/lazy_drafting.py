@@ -48,6 +48,7 @@ class LazyDrafting(Drafting):
 
         `start` is the drafter's `Drafter.start`. It makes a state for rows that joined during a
         pause. If `start` is None, the drafter must catch up whenever rows join or leave.
+        `capacity` is the most tokens that a row can come to hold, which `start` needs to know.
         """
         self._drafting = drafting
         self._slack = slack
@@ -58,8 +59,9 @@ class LazyDrafting(Drafting):
         # those rows to its index there.
         self._drafter_rows: dict[_Row, int] = {}
         self._have_rows_changed = False
-        # The last argument of `advance` that the drafter has not read. Unlike the entries of
-        # `_Row.missed`, it still has its `verified_*` fields. It is dropped when the rows change.
+        # This is the newest `Committed` that the drafter has not read. Unlike the entries of
+        # `_Row.missed`, it still has its tree's tokens and the target's logits after them. It is
+        # dropped when the rows change.
         self._latest_round: Committed | None = None
 
     def advance(self, committed: Committed) -> None:
@@ -117,11 +119,11 @@ class LazyDrafting(Drafting):
 
     def _catch_up(self) -> None:
         """Give `self._drafting` the batch's current rows, and all the tokens that it missed."""
+        # The rows hold all the missed tokens. `_latest_round` adds only the newest round's tree and
+        # logits. If the rows have changed, those are left out, because they may not fit the rows.
         if self._have_rows_changed:
             self._catch_up_with_changed_rows()
         elif self._latest_round:
-            # The rows hold all the missed tokens. `_latest_round`, the last unread argument of
-            # `advance`, only adds that round's verified tokens and logits.
             _read_missed(self._drafting, self._rows, self._latest_round)
         self._drafter_rows = _indices_of(self._rows)
         self._latest_round = None
@@ -174,7 +176,7 @@ def _read_missed(
 
 
 def _merged(rows: Sequence[_Row], latest: Committed) -> Committed:
-    """Join each row's missed tokens into one `Committed`, with `latest`'s `verified_*` fields."""
+    """Join the rows' missed tokens into one `Committed`, with any tree and logits of `latest`."""
     # Three fields come only with a prompt: `encoded` (a source text or a recording), `owners` (who
     # sent the request) and `shared` (a saved drafter state to start from). If a row missed its
     # prompt, the prompt is the first entry of `row.missed`. Either all of `rows` missed their
@@ -188,8 +190,8 @@ def _merged(rows: Sequence[_Row], latest: Committed) -> Committed:
             encoded.append(first.encoded[index])
         if first.owners:
             owners.append(first.owners[index])
-        # Even a prompt lacks `shared` if the drafter was restarted in the middle of an answer. The
-        # row then gets None, so that `shared` has an entry for every row.
+        # A restarted drafter is given the text so far as a prompt, but without `shared`. Such a row
+        # gets None, so that `shared` has an entry for every row.
         shared.append(first.shared[index] if first.shared else None)
 
     has_keys_and_values = latest.keys_and_values is not None

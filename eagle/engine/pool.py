@@ -64,8 +64,8 @@ class FeatureRows(PageTable):
 
         start = self.host_lengths[0]
         page_index, offset = divmod(start, PAGE)
-        # `self.longest` is above `host_lengths` while the device has committed tokens that the host
-        # has not counted yet. The host then does not know where the row ends.
+        # `self.longest` is an upper bound on the row's length. It equals `start` only if the host
+        # has counted all the tokens that the device has committed.
         is_one_row_of_known_length = len(features) == 1 and start == self.longest
         if is_one_row_of_known_length and offset + count <= PAGE:
             # This common case needs only a slice, which is much cheaper than indexing with tensors.
@@ -116,6 +116,8 @@ class CachePool:
         # The last token of the context must always run, because its logits are needed.
         tokens = answer.context[:-1]
         matches = [self._prefixes.match(scope_of(answer), tokens)]
+        # A request that quotes an earlier exchange may also reuse the cache of that exchange, even
+        # though it is stored under another salt.
         earlier_text = answer.request.earlier_text
         if earlier_text:
             earlier_scope = scope_of(answer, earlier_text.cache_salt)

@@ -132,6 +132,8 @@ class Prefill:
 
         if any(counts):
             inputs = batch.round_inputs()
+            # On a tree without drafts, `accept` just samples the target's next token.
+            # `eagerly=True` runs it without a CUDA graph.
             accepted = batch.accept(Tree.of_roots(inputs.roots), self.output, inputs, eagerly=True)
             paths = PathReader(accepted).read()
             for answer, path, count in zip(batch.answers, paths, counts, strict=True):

@@ -58,7 +58,11 @@ class Speculation:
     """A limit on how much of a text the head reads."""
 
     def latest(self) -> "Speculation":
-        """Return a copy with a learner's newest drafter, or this object if none is newer."""
+        """Return a copy with a learner's newest drafter, or this object if none is newer.
+
+        A learner whose version is None, such as the memory drafter, is left as it is. At most one
+        learner may number its versions, because `self.version` is a single number.
+        """
         for learner in self.learners:
             drafter, version = learner.in_use
             if version is None or version == self.version:
@@ -139,19 +143,21 @@ class Proposer:
     """Runs a `Speculation` for one batch. Without one, every tree is the root alone."""
 
     def __init__(
-        self, speculation: Speculation | None, rows: int, longest: int, stopwatch: Stopwatch
+        self, speculation: Speculation | None, rows: int, max_row_tokens: int, stopwatch: Stopwatch
     ) -> None:
-        """`longest` bounds the number of tokens in any row, counting both prompt and answer."""
+        """`max_row_tokens` bounds the length of any row, counting both prompt and answer."""
         self.speculation = speculation or Speculation({}, NoDraft())
         self.stopwatch = stopwatch
         self.policy = self.speculation.policy  # `plan` sets the policy for each round.
 
-        # Beyond the text, a drafter's cache needs scratch slots. In `advance` it needs one for each
-        # token of the accepted path. While the tree grows, it needs one for each node with
-        # children.
-        scratch = max(self.policy.nodes + 1, self.policy.levels + 1, self.policy.expansions)
+        # Beyond the text, a drafter's cache needs scratch slots for the largest of these.
+        scratch = max(
+            self.policy.nodes + 1,  # `Drafter.start` promises room for a whole tree.
+            self.policy.levels + 1,  # `advance` reads the accepted path.
+            self.policy.expansions,  # Growing the tree runs each node that gets children.
+        )
         self._draftings = {
-            name: self._start(drafter, rows, longest + scratch, scratch)
+            name: self._start(drafter, rows, max_row_tokens + scratch, scratch)
             for name, drafter in self.speculation.drafters.items()
         }
         self._merged_frontier: MergedFrontier | None = None
@@ -217,8 +223,8 @@ class Proposer:
 
         `shared` and `skipped` are given only when `committed` is a prompt, and have an entry for
         each row. `shared` holds the drafters' saved states for a cached prefix of the prompt.
-        `skipped` holds the number of tokens in the middle of a long prompt that the head does not
-        read.
+        `skipped` holds the number of tokens to leave out of the middle of a long prompt. That is
+        done only for the head whose text `speculation.window` limits.
         """
         speculation = self.speculation
         if speculation.key_value_width:
@@ -318,7 +324,8 @@ class Proposer:
         # Heads and draft models always have a guess, so they never set `abstains`.
         has_model = any(not other.abstains for other in self.speculation.drafters.values())
         if has_model:
-            # Use the drafter's variant without weak guesses, because the model's are better.
+            # This policy judges a drafter by its past guesses, so `lookup` leaves out its weak ones
+            # when a model drafts too. By default, `beside_a_model` returns the drafter unchanged.
             drafter = drafter.beside_a_model()
         # The cache has `scratch` slots beyond each row's text. One accepted path may fill
         # `levels + 1` of them. The others can hold padding when the drafter reads several rounds.

@@ -2,6 +2,8 @@
 
 The rows of one batch may have different temperatures and filters. They are therefore grouped by
 their sampler, and `RoundInputs.call_per_sampler` runs a function once for each group.
+
+A row's *noise* is the Gumbel noise that is added to its logits in order to sample a token.
 """
 
 from collections import defaultdict
@@ -56,7 +58,10 @@ class RoundInputs:
     grammars: Mapping[int, Grammar] = field(default_factory=dict)
     """The grammar of each row that has one."""
     batch_noise: Noise | None = None
-    """The noise of all the rows together. It is set only if there are several groups."""
+    """The sampling noise of the whole batch, which a CUDA graph needs in one piece.
+
+    This is None if there is only one group, whose own noise already covers every row.
+    """
 
     @staticmethod
     def of(
@@ -78,7 +83,7 @@ class RoundInputs:
             RowGroup(sampler, _noise_of(answers, rows, target, ahead), rows)
             for sampler, rows in rows_by_sampler.items()
         ]
-        batch_noise = None
+        batch_noise = None  # A single group's noise already covers the whole batch.
         if len(groups) > 1:
             batch_noise = _noise_of(answers, range(len(answers)), target, ahead)
 
@@ -128,11 +133,11 @@ class RoundInputs:
     def for_graph(self, roots: Tensor, sampling: SamplingInputs | None) -> "RoundInputs":
         """Return the inputs to use inside a CUDA graph, in which all the rows form one group.
 
-        The roots, the sampler and the noise come from the arguments, which are the graph's input
-        tensors.
+        The arguments are the graph's input tensors. `sampling` is None if every row is greedy.
         """
         # This sampler is greedy. Inside a graph, the host may not read a tensor's values.
         sampler = Sampler(may_read=False)
+        # Any group's noise will do here. Greedy rows ignore it, and `using` replaces its values.
         noise = self.groups[0].noise
         if sampling:
             sampler = RowSampler(sampling.table, sampling.filters)

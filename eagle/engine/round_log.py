@@ -43,10 +43,12 @@ class LoggedTensors(NamedTuple):
             logits = take(launched.output.logits, path[:, :width])
             token_scores = Scores.of(logits, launched.accepted.emitted[:, :width], top_logprobs)
 
-        experts = launched.output.experts
+        experts_per_layer = launched.output.experts
         if traces or any(answer.request.trace for answer in launched.answers):
-            return LoggedTensors(token_scores, experts, replace(launched.tree, q=None), path)
-        return LoggedTensors(token_scores, experts)
+            # The drafter's distributions `q` are large, and the log does not need them.
+            tree = replace(launched.tree, q=None)
+            return LoggedTensors(token_scores, experts_per_layer, tree, path)
+        return LoggedTensors(token_scores, experts_per_layer)
 
 
 def log_round(
@@ -61,7 +63,8 @@ def log_round(
     speculation = proposer.speculation
     # A row has a count of 0 if its answer had already ended when the host read this round.
     active_rows = [row for row, count in enumerate(result.counts) if count]
-    experts = None if tensors.experts is None else float(tensors.experts)
+    # A mixture-of-experts target reports how many experts a layer used, on average.
+    experts_per_layer = None if tensors.experts is None else float(tensors.experts)
 
     for row in active_rows:
         answer = result.answers[row]
@@ -101,7 +104,7 @@ def log_round(
             levels=path.levels,
             threshold=speculation.policy.threshold(answer),
             sources=proposer.sources(row, path.tokens[:accepted]),
-            experts=experts,
+            experts=experts_per_layer,
         )
         answer.rounds.append(record)
 

@@ -94,10 +94,13 @@ class Runner:
         with self.stopwatch.phase("other"):
             batch = self._new_batch(answers, encoded_inputs)
             prefill = Prefill(batch, [admitted.match for admitted in group])
-            # The pool counts memory by the pages of `batch.features`. If the new pages put it over
-            # its limit, it drops cached prefixes.
-            batch.features.make_room(max(prefill.remaining))
-            self.pool.shrink(rows=self._row_count + len(answers))
+            # `batch.features` has a page for each page of the KV cache, so the pool counts only the
+            # features' pages.
+            max_tokens_to_run = max(prefill.remaining)
+            batch.features.make_room(max_tokens_to_run)
+            # If the new pages put the pool over its limit, it drops cached prefixes.
+            running_rows = self._row_count + len(answers)
+            self.pool.shrink(running_rows)
         return prefill
 
     def run_prefill(self, prefill: Prefill, max_tokens: int | None = None) -> list[Generation]:
@@ -130,7 +133,9 @@ class Runner:
         if not self.speculation:
             return
         if self.chunked_prefill:
-            return  # That request will join with the current drafters, so the restart waits.
+            # A request is partway through its prefill, and will join the running batch with the
+            # current drafters. The restart waits until it has joined.
+            return
         latest = self.speculation.latest()  # This is a new object only if a drafter is new.
         has_new_drafter = latest is not self.speculation
         if has_new_drafter:
@@ -155,7 +160,8 @@ class Runner:
         for speculates, batch in self.batches.items():
             # Each row needs a slot for each node of its tree. Plain decoding has only the root.
             slots_per_row = self.speculation.scratch if speculates and self.speculation else 1
-            # The pool counts memory by the pages of `batch.features`.
+            # `batch.features` stores the target's hidden states. It has a page for each page of the
+            # KV cache, so the pool counts only the features' pages.
             batch.features.make_room(slots_per_row)
         return self.pool.shrink(rows=self._row_count)
 
@@ -234,14 +240,14 @@ class Runner:
             unsettled = self._launch(batch)
         launched = unsettled.launched
         if batch.may_launch_after(launched):
+            # The next round starts from `launched.ahead`, this round's result on the device.
             self._unsettled[batch] = self._launch(batch, launched.ahead)
 
-        # If the GPU can run ahead, `_launch` began to copy the log's tensors to the host. Wait for
-        # that copy outside the timed block below, so that the wait is not counted. Otherwise they
-        # are copied after that block.
+        # The log's tensors are fetched outside the timed block. If `_launch` has begun to copy them
+        # to the host, they are read before the block. If not, they are copied after it.
         logged_tensors = unsettled.logged_tensors.read() if unsettled.logged_tensors else None
         with self.stopwatch.phase("other"):
-            batch.settle(launched)
+            batch.settle(launched)  # This adds the accepted tokens to the answers and the caches.
             ended = [answer for answer in batch.answers if answer.stop_reason]
             if ended:
                 self._keep_prefixes(batch, ended)
@@ -307,7 +313,7 @@ class Runner:
         }
 
     def _encode_inputs(self, answer: Generation) -> EncodedInputs:
-        """Have the target encode a request's inputs, and add the time to the request's prefill."""
+        """Encode a request's source text or recording, and add the time to its prefill time."""
         with self.stopwatch.measuring() as measurement:
             encoded = self.target.encode_inputs(answer.request.token_prompt)
         answer.encoder_time = (answer.encoder_time or 0.0) + measurement.seconds
@@ -335,9 +341,10 @@ class Runner:
 
     def _new_verifier(self, speculation: Speculation | None, rows: int) -> Verifier:
         plain_taps = self.taps or ()
+        tokens_to_preallocate = self.pool.limits.reserved
         verifier = Verifier(
             target=self.target,
-            cache=self.target.new_cache(rows, self.pool.limits.reserved),
+            cache=self.target.new_cache(rows, tokens_to_preallocate),
             taps=speculation.taps if speculation else plain_taps,
             wants_keys_and_values=speculation is not None and speculation.key_value_width > 0,
             rule=self.rule,
@@ -349,7 +356,7 @@ class Runner:
 
     def _new_proposer(self, speculation: Speculation | None, answers: list[Generation]) -> Proposer:
         rows = len(answers)
-        longest = max(answer.length + self.stops.room(answer) for answer in answers)
+        max_row_tokens = max(answer.length + self.stops.room(answer) for answer in answers)
         if self.graphs and speculation and speculation.capturable:
-            return GraphProposer(speculation, rows, longest, self.stopwatch, self.graphs)
-        return Proposer(speculation, rows, longest, self.stopwatch)
+            return GraphProposer(speculation, rows, max_row_tokens, self.stopwatch, self.graphs)
+        return Proposer(speculation, rows, max_row_tokens, self.stopwatch)

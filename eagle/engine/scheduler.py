@@ -24,9 +24,8 @@ from eagle.core.records import Generation
 from eagle.engine.pool import CachePool, scope_of
 from eagle.engine.prefixes import Match
 
-# New requests wait until at least `max_rows / _ROWS_PER_FREE_ROW` rows are free, so that several of
-# them can share one prefill.
-_ROWS_PER_FREE_ROW = 16
+# New requests wait until this share of the rows is free, so that several can be prefilled together.
+_MIN_FREE_SHARE = 1 / 16
 # Prompts share a prefill if it needs at most `_CHEAP_PADDING_TOKENS + real tokens / 8` tokens of
 # padding. Running `_CHEAP_PADDING_TOKENS` tokens costs about as much as one more forward pass.
 _CHEAP_PADDING_TOKENS = 32
@@ -105,7 +104,7 @@ class Scheduler:
         )
         admitted: list[Admitted] = []
         passed_over: list[Generation] = []
-        admitted_starts: set[Hashable] = set()
+        admitted_page_keys: set[Hashable] = set()
         short_prompt_tokens = 0
 
         while self.waiting and len(admitted) + len(passed_over) < free_rows:
@@ -116,7 +115,7 @@ class Scheduler:
                 break  # This request must run alone, so it waits until all the others have ended.
 
             candidate = self._with_cached_prefix(answer)
-            if self._should_wait_a_step(candidate, admitted_starts, partly_prefilled):
+            if self._should_wait_a_step(candidate, admitted_page_keys, partly_prefilled):
                 del self.waiting[answer]
                 passed_over.append(answer)
                 continue
@@ -134,7 +133,7 @@ class Scheduler:
                     break
 
             admitted.append(candidate)
-            admitted_starts.add(self._shareable_start(answer, candidate.num_cached_tokens))
+            admitted_page_keys.add(self._next_page_key(answer, candidate.num_cached_tokens))
             del self.waiting[answer]
             self.started[answer] = None
             if answer in self._suspected_of_error:
@@ -210,7 +209,7 @@ class Scheduler:
         free_rows = max_rows - len(self.started)
         # Start nothing until a share of the rows is free, so that several requests can share one
         # prefill.
-        return free_rows if free_rows * _ROWS_PER_FREE_ROW >= max_rows else 0
+        return free_rows if free_rows >= _MIN_FREE_SHARE * max_rows else 0
 
     def _with_cached_prefix(self, answer: Generation) -> Admitted:
         match = self._pool.match(answer)
@@ -225,7 +224,7 @@ class Scheduler:
     def _should_wait_a_step(
         self,
         candidate: Admitted,
-        admitted_starts: set[Hashable],
+        admitted_page_keys: set[Hashable],
         partly_prefilled: Generation | None,
     ) -> bool:
         """Say whether a request should wait for another request's prefill.
@@ -236,14 +235,17 @@ class Scheduler:
         """
         if partly_prefilled and self.is_long(candidate):
             return True
-        start = self._shareable_start(candidate.answer, candidate.num_cached_tokens)
-        if start is None:
+        # Two requests with equal keys have the same text up to the end of the candidate's first
+        # uncached page. The key is None if the candidate has no such page to share.
+        page_key = self._next_page_key(candidate.answer, candidate.num_cached_tokens)
+        if page_key is None:
             return False
-        if start in admitted_starts:
+        if page_key in admitted_page_keys:
             return True
         if partly_prefilled is None:
             return False
-        return start == self._shareable_start(partly_prefilled, candidate.num_cached_tokens)
+        # Passing the candidate's count makes both keys cover the same positions.
+        return page_key == self._next_page_key(partly_prefilled, candidate.num_cached_tokens)
 
     def _can_prefill_in_parts(self, answer: Generation) -> bool:
         """Say whether the cache for `answer` can be built in parts, and then join a running batch.
@@ -254,7 +256,7 @@ class Scheduler:
         can_join = self._settings.drafters_join or not answer.request.speculates
         return can_join and self._settings.shares_prefixes
 
-    def _shareable_start(self, answer: Generation, num_cached_tokens: int) -> Hashable:
+    def _next_page_key(self, answer: Generation, num_cached_tokens: int) -> Hashable:
         """Return a key made of a request's cached tokens and the next page of its tokens.
 
         Two requests with the same key would both compute that page, so one should wait for the
@@ -265,6 +267,7 @@ class Scheduler:
             return None
         context = answer.context
         end = num_cached_tokens + PAGE
+        # The scope keeps apart requests that may not share a cache, as when their salts differ.
         return (scope_of(answer), *context[:end]) if len(context) > end else None
 
 
@@ -290,4 +293,5 @@ def _shared_pages(candidate: Admitted) -> Sequence[Page]:
     """Return the full pages of the cached prefix that a request starts from."""
     if candidate.match is None:
         return ()
+    # The features have a page for each page of the KV cache, so the pool counts only their pages.
     return candidate.match.prefix.features.pages[: candidate.num_cached_tokens // PAGE]

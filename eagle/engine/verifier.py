@@ -29,7 +29,9 @@ class Verifier:
     target: Decoder
     cache: Cache
     taps: Sequence[int]
+    """The layers whose input hidden states each forward pass returns, usually for a drafter."""
     wants_keys_and_values: bool
+    """Whether each forward pass also returns keys and values, because a drafter reads them."""
     rule: AcceptRule
     stopwatch: Stopwatch
 
@@ -133,8 +135,10 @@ class Verifier:
 
 
 def _best_tokens(sampler: Sampler, noise: Noise, logits: Tensor) -> Tensor:
-    """Filter the logits and take each node's argmax, so that `measure` times that work too.
+    """Filter the logits and take each node's argmax.
 
     This is the part of an acceptance rule whose cost grows with the size of the tree.
+    `Verifier.measure` calls it, so that the measured time includes that cost.
     """
+    # This runs outside any CUDA graph, so the host may read the scores.
     return first_largest(sampler.scores(logits), may_read=True)

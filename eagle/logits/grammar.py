@@ -145,8 +145,7 @@ class Grammar(LogitsProcessor):
                 self._has_ended = True
             if not self._has_ended:
                 self._matcher.consume_token(token)
-                # A spare matcher replaces this one after an error, and reads these tokens only
-                # then.
+                # If the matcher ever fails, a spare one catches up on these tokens and takes over.
                 self._tokens_missed_by_spare.append(token)
 
         self._num_consumed += len(new_tokens)
@@ -183,9 +182,10 @@ class Grammar(LogitsProcessor):
 
     @cached_property
     def _only_eos(self) -> Allowed:
-        """The mask for a node that the schema cannot continue, which allows every EOS token."""
+        """A mask that allows only the EOS tokens. It is used where the schema cannot go on."""
         forbidden = np.ones(self._vocab_size, np.bool_)
         forbidden[list(self._eos)] = False
+        # `only` would force one particular token, but a target may have several EOS tokens.
         return Allowed(forbidden=torch.from_numpy(forbidden), only=None)
 
 

@@ -182,8 +182,8 @@ class Processors:
     def _text_processors(self, request: Request, prepared: Prepared) -> Iterator[LogitsProcessor]:
         """Yield the processors that depend on which tokens the text holds."""
         sampling = request.sampling
-        # Two settings apply to the text that the user gave. That is the request's source text if
-        # it has one, and otherwise its prompt.
+        # The two settings below apply to the text that the user gave. `user_tokens` is the
+        # prompt, unless the target reads a separate source text, as a translation model does.
         source = request.token_prompt.user_tokens
         source_reward = self.settings.get("encoder_repetition_penalty")
         source_ngram_size = self.settings.get("encoder_no_repeat_ngram_size")
@@ -216,6 +216,7 @@ class Processors:
             return to_device(known_tokens, target.device)
 
         min_length = settings.get("min_length")
+        # `resolved` has already copied any `min_new_tokens` of `self.settings` into `sampling`.
         min_new_tokens = sampling.min_new_tokens or self.format_settings.get("min_new_tokens")
         if min_new_tokens:
             min_length = answer_start + min_new_tokens

@@ -60,6 +60,7 @@ class CheckedTree(PolicyWrapper):
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
         checked_frontier = _CheckedFrontier(self._name, frontier, self.expansions)
+        # `self.planned` is the policy that the plug-in's `plan` returned for this round.
         tree = self.planned.grow(checked_frontier, limits)
 
         require(isinstance(tree, Tree), f"{self._label} must return a Tree")

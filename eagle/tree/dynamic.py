@@ -39,7 +39,7 @@ class DynamicTree(TreePolicy):
     """
 
     width: int
-    varies_depth = False
+    varies_depth = False  # An answer file does not log the depth of each round's tree.
 
     def __init__(
         self,
@@ -57,8 +57,10 @@ class DynamicTree(TreePolicy):
         num_candidates = self.width + (self.levels - 1) * self.width**2
         self.nodes = min(nodes, num_candidates)
 
+        # A path below the first minimum is dropped. A path below the second gets no children.
         self._min_score = _log_or_none(min_probability)
         self._min_score_to_expand = _log_or_none(max(min_probability, min_to_expand))
+        # With a minimum, the tree's size varies. A CUDA graph can capture only a fixed size.
         self.capturable = self._min_score_to_expand is None
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
@@ -108,8 +110,9 @@ class DynamicTree(TreePolicy):
         all_scores = torch.cat(scores, 1)
         kept = best_of(all_scores, 1 + self.nodes, min_score).sort().values
         min_valid_score = LOWEST if min_score is None else min_score
+        num_levels = len(tokens) - 1  # The first entry of `tokens` is the root.
         return frontier.ops.subtree(
-            all_tokens, all_parents, all_scores, kept, level, min_valid_score
+            all_tokens, all_parents, all_scores, kept, num_levels, min_valid_score
         )
 
     @property

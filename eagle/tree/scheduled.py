@@ -52,6 +52,7 @@ class ScheduledTree(PolicyWrapper):
             levels=to_device(max_levels, device),
             floors=to_device(log_thresholds, device, torch.float32),
         )
+        # `self.planned` is the policy that the wrapped policy's `plan` returned for this round.
         return self.planned.grow(frontier, row_limits)
 
     def observe(self, result: RoundResult, seconds: Mapping[str, float]) -> None:
@@ -82,7 +83,8 @@ def _outcomes(result: RoundResult) -> list[Outcome]:
     accepted_counts = [path.accepted for path in result.accepted]
     last_depths = to_device(accepted_counts, result.path.device)
     last_nodes = take(result.path, last_depths[:, None])[:, 0]
-    first_rejected = result.tree.children_of(last_nodes).max(1, keepdim=True).indices
+    is_child = result.tree.children_of(last_nodes)  # [rows, nodes]
+    first_rejected = is_child.max(1, keepdim=True).indices  # This finds each row's first True.
 
     # One copy to the host fetches all the probabilities. Column 0 is the rejected draft's, and the
     # other columns follow the accepted path.

@@ -119,11 +119,12 @@ class _Round:
 
     def add_proposed_children(self, max_leaves: int) -> None:
         """Add the leaves' proposed children as a new level. The best of them become the leaves."""
+        # `children_of` returns a row's children likeliest first.
         children = [
             children_of(row_leaves, row_proposals, self.calibration)
             for row_leaves, row_proposals in zip(self.leaves, self.frontier.proposals, strict=True)
         ]
-        # A child that ties with its parent stays behind it, because the sort is stable.
+        # The sort is stable, so a child that ties with its parent still comes after the parent.
         for row, row_children in enumerate(children):
             self.drafts[row] = likeliest_first(self.drafts[row] + row_children)
         self.level += 1
@@ -208,7 +209,9 @@ class CostSizedTree(TreePolicy):
         self._curve = self._costs.curve(workload)
         self._pacer = self._pacers[cost_class(workload)]
         self._clock = workload.clock
-        self._context = workload.context
+        self._context_length = workload.context
+        # A drafter may need time to start on a request, for example to encode its recording.
+        # `StartupCosts` weighs that time against the remaining length of the running answers.
         self._startup_costs.start_round(workload.answers)
         return _NO_DRAFT if self._pacer.is_resting else self
 
@@ -220,6 +223,8 @@ class CostSizedTree(TreePolicy):
             # A drafter that skips a level cannot draft below it, so it is out for the round.
             asked = []
             for name in drafters:
+                # A drafter is on trial if it is new or its pause has just ended. It must draft the
+                # first level, so that its cost and gain are measured afresh.
                 must_ask = round_.level == 0 and name in on_trial
                 if must_ask or self._is_worth_asking(name, round_):
                     self._ask(name, round_)
@@ -308,9 +313,12 @@ class CostSizedTree(TreePolicy):
         for name in frontier.drafters:
             if name not in self._estimates:
                 self._estimates[name] = DrafterEstimates(name, self._calibration)
+            # A drafter is left out if starting it on the new requests, such as by encoding their
+            # recordings, would take more time than it can save.
             if self._startup_costs.allow(name, step_seconds):
                 drafters.append(name)
-                is_on_trial = self._estimates[name].start_round(self._context, step_seconds)
+                # `start_round` updates the drafter's pause, and returns whether it is on trial.
+                is_on_trial = self._estimates[name].start_round(self._context_length, step_seconds)
                 if is_on_trial:
                     on_trial.add(name)
 
@@ -331,10 +339,11 @@ class CostSizedTree(TreePolicy):
         if round_.frontier.drafters[name].abstains and steps < _CHEAP_LEVEL_STEPS:
             return True
 
-        # A new child gains a token only if its leaf is accepted and no child proposed so far is.
-        # `open_chances` gives each leaf's chance of that.
+        # A new draft gains a token only if its parent is accepted, and none of its existing
+        # siblings is. `open_chances` gives the chance of that for each possible parent.
         batch_gain = self._estimates[name].net_gain(round_.open_chances(), round_.node_cost)
-        # `batch_gain` covers only each leaf's best child. The factor allows for the other drafts.
+        # `batch_gain` covers only each parent's best new child. `_GAIN_FACTOR` adds an allowance
+        # for that child's siblings and for deeper levels.
         rows = len(round_.leaves)
         gain_per_row = _GAIN_FACTOR * batch_gain / rows
         return gain_per_row > round_.rate * steps

@@ -9,9 +9,9 @@ says. So each proposed token is put in a bin with similar proposals, and its pro
 where `hits` counts the bin's recent proposals that were the target's token, and `predicted hits` is
 the sum of their probabilities.
 
-Calibration's job is to protect against a bad drafter. With a head whose probabilities are already
-right, it changes the speed very little. But rejected drafts make later trees smaller only through
-calibration. Without it, a drafter that is confident but wrong would never be turned off.
+Calibration's job is to protect against a bad drafter. It is the only way in which rejected drafts
+make later trees smaller. Without it, a drafter that is confident but wrong would never be turned
+off. With a head whose probabilities are already right, calibration changes the speed very little.
 """
 
 from bisect import bisect
@@ -102,7 +102,10 @@ class Calibration:
 
 
 def _sort_into_bins(proposals: Proposals) -> list[tuple[int, _Bin, float]]:
-    """Return each token proposed at one node, with its bin and its drafters' joint probability."""
+    """Return each token that was proposed at one node, with its bin and its probability.
+
+    If several drafters proposed a token, their probabilities are merged as 1 - (1 - p1)(1 - p2)...
+    """
     confident_drafters = set()
     for by_drafter in proposals.values():
         for drafter, probability in by_drafter.items():

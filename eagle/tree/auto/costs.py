@@ -25,7 +25,7 @@ SIZES = (0, 1, 2, 3, 4, 5, 7, 9, 11, 15, 23, 31, 47, 63)
 MIN_SECONDS = 1e-9  # A measured time of 0 is raised to this, to avoid dividing by zero.
 
 # Measuring stops at the first size that is over this many times slower than a plain step.
-_MAX_STEPS = 3.0
+_MAX_SLOWDOWN = 3.0
 _REPEATS = 3  # Each size is timed this often, and its shortest time counts.
 # A stored curve is measured again if a plain step is now this many times slower or faster.
 _STALE_FACTOR = 1.5
@@ -139,7 +139,7 @@ def _measure(time_size: Callable[[int], float], plain_step_seconds: float) -> li
 
     `SIZES[0]` is a tree without drafts, whose time the caller gives as `plain_step_seconds`.
     """
-    max_seconds = _MAX_STEPS * plain_step_seconds
+    max_seconds = _MAX_SLOWDOWN * plain_step_seconds
     measured = [plain_step_seconds]
     for nodes in SIZES[1:]:
         seconds = time_size(nodes)

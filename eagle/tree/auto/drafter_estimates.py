@@ -55,7 +55,7 @@ class DrafterEstimates:
         # A confidence is the probability that the drafter gave its best child at a node.
         self._confidences: deque[float] = deque(maxlen=_MAX_CONFIDENCES)
         # `start_round` calibrates `_confidences` into these chances, which `net_gain` uses.
-        self._best_child_chances: list[float] = []
+        self._recent_best_child_chances: list[float] = []
 
         self._rounds_since_asked = 0
         self._missed_tokens = 0
@@ -84,7 +84,7 @@ class DrafterEstimates:
 
         self._rounds_since_asked += 1
         # Turn each confidence into a chance of acceptance, as if no other drafter had a proposal.
-        self._best_child_chances = [
+        self._recent_best_child_chances = [
             self._calibration.chance_as_only_drafter(self._drafter, confidence)
             for confidence in self._confidences
         ]
@@ -92,7 +92,7 @@ class DrafterEstimates:
         return is_new or is_on_trial
 
     def skip_round(self) -> None:
-        """Count a round in which no drafter was considered, in place of `start_round`."""
+        """Count a round that considers no drafter. Call this in place of `start_round`."""
         self._rounds_since_asked += 1
 
     def level_seconds(self, *, is_first_level: bool) -> float:
@@ -111,16 +111,18 @@ class DrafterEstimates:
         node is accepted, and that none of the children proposed for it so far is. `node_cost` is
         the cost of verifying one node, in tokens.
         """
-        if not self._best_child_chances:  # A drafter without a history is assumed to be right.
+        if not self._recent_best_child_chances:
+            # A drafter without a history gets the highest possible estimate, so that it is tried.
             return sum(open_chances)
 
-        # A child that is worth less than its cost would not be verified, so it adds 0.
+        # The gain is averaged over the best children of the drafter's recent levels. A child that
+        # is worth less than its cost would not be verified, so it adds 0.
         gains = [
             max(0.0, open_chance * child_chance - node_cost)
             for open_chance in open_chances
-            for child_chance in self._best_child_chances
+            for child_chance in self._recent_best_child_chances
         ]
-        return sum(gains) / len(self._best_child_chances)
+        return sum(gains) / len(self._recent_best_child_chances)
 
     def record_level(
         self, confidence: float, seconds: float | None, *, is_first_level: bool

@@ -53,9 +53,11 @@ class StartupCosts:
         if not unstarted or not timings:
             return True
 
+        # Warming up or a stall can only make a start look slower, so the shortest timing is used.
+        seconds_per_answer = min(timings)
         # Each row adds its own startup time, but the rows decode together. So the startup times are
         # summed, whereas the remaining steps are averaged.
-        startup_seconds = min(timings) * len(unstarted)
+        startup_seconds = seconds_per_answer * len(unstarted)
         steps_left = statistics.fmean(self._expected_tokens_left(answer) for answer in unstarted)
         return startup_seconds <= _EXPECTED_SAVING * steps_left * step_seconds
 
