@@ -25,7 +25,7 @@ def train(**options: Any) -> Path:
     folder = train(data="data.jsonl", output_dir="head", head="eagle3", epochs=2)
     ```
     """
-    return train_with(None, options)
+    return train_with(models=None, keywords=options)
 
 
 def distill(**options: Any) -> Path:
@@ -40,7 +40,7 @@ def distill(**options: Any) -> Path:
     data = distill(prompts="chats.jsonl", count=500, output="data.jsonl")
     ```
     """
-    return distill_with(None, options)
+    return distill_with(models=None, keywords=options)
 
 
 def train_with(models: "Models | None", keywords: dict[str, Any]) -> Path:

@@ -58,6 +58,8 @@ def choose_head(options: TrainOptions, models: Models) -> HeadChoice:
         fields = _fields_of_new_head(kind, options, models)
     else:
         kind = start_head.kind
+        # The method `changed_fields` applies options to the stored config. It is given only those
+        # options that it has a parameter for.
         changes = registry.accepted_options(kind.cls.changed_fields, vars(options.shape))
         fields = kind.cls.changed_fields(start_head.fields, **changes)
 

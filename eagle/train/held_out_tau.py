@@ -30,7 +30,8 @@ class Acceptance(NamedTuple):
 
 def measure_acceptance(setup: Setup, folder: Path) -> Acceptance:
     """Evaluate the head in `folder` on the text that --eval-text chooses."""
-    samples = setup.held_out.spaced(setup.settings.eval_prompts or _DEFAULT_EVAL_PROMPTS)
+    max_samples = setup.settings.eval_prompts or _DEFAULT_EVAL_PROMPTS
+    samples = setup.held_out.spaced(max_samples)  # They are spread evenly over the held-out data.
     if setup.settings.eval_text == "decoded":
         totals_by_text = _totals_on_decoded_text(setup, folder, samples)
     else:
@@ -38,7 +39,8 @@ def measure_acceptance(setup: Setup, folder: Path) -> Acceptance:
 
     pooled = pool(totals_by_text)
     rounds = [int(totals.rounds or 0) for totals in totals_by_text]
-    return Acceptance(pooled.tau, pooled.n_alpha, rounds)
+    acceptance_rate_by_level = pooled.n_alpha
+    return Acceptance(tau=pooled.tau, n_alpha=acceptance_rate_by_level, rounds=rounds)
 
 
 def _totals_on_decoded_text(setup: Setup, folder: Path, samples: list[Sample]) -> list[Totals]:

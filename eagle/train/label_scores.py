@@ -41,7 +41,8 @@ def score_labels(drafts: Drafts, output_matrices: Tensor, labels: Tensor) -> Lab
             logits = F.linear(readouts, of_level(output_matrices, level)).float()
             active_labels = labels[chunk][active]
 
-            # This is an argmax. `may_read` lets it take a faster path through NumPy on a CPU.
+            # This is an argmax. `may_read` allows the host to read the logits' values, so that on a
+            # CPU it can use NumPy's faster argmax.
             best_tokens = first_largest(logits, may_read=True)
             is_best[level, chunk][active] = (best_tokens == active_labels).float()
 

@@ -46,7 +46,7 @@ _log = logging.getLogger(__name__)
 
 
 def run_training(options: TrainOptions, models: Models | None = None) -> Path:
-    """Train a head, and return its folder. `models` is the target, if it is already loaded."""
+    """Train a head, and return its folder. `models` holds the target, if already loaded."""
     output_dir = options.output_dir
     if options.source.data is None or output_dir is None:
         raise EagleError("--data and --output-dir are required")
@@ -97,13 +97,16 @@ class _Run:
         if checkpoint:
             # If the folder already holds a finished head, make sure that this run may replace it.
             check_may_replace_head(setup, checkpoint)
+        # The identity records the target, the data and the options. Resuming checks them.
         self._identity = identity_of(setup, optimizer)
         self._progress = checkpoint.progress if checkpoint else Progress()
         self._best_head = BestHead(setup, self._progress, self._identity)
 
         if self._is_main:
-            report(check_plan(setup, resumes=checkpoint is not None))
-            cleanup.enter_context(exclusive(setup.work_dir / CHECKPOINT_FILE))
+            findings = check_plan(setup, resumes=checkpoint is not None)
+            report(findings)  # This prints each check's result, and raises if any has failed.
+            checkpoint_lock = exclusive(setup.work_dir / CHECKPOINT_FILE)
+            cleanup.enter_context(checkpoint_lock)
             remove_partial_files(setup.work_dir)
             self._list_skipped_rows()
             self._tracker = self._open_tracker(checkpoint.step if checkpoint else 0)
@@ -233,7 +236,9 @@ class _Run:
         """Measure the head on held-out text, and keep it if it is the best. Return the metrics."""
         trainer = self._trainer
         held_out = trainer.held_out_losses() if self._setup.held_out else {}
-        held_out |= self._best_head.offer(trainer.head, trainer.step)
+        # This measures how often the head's drafts are accepted, and saves it if it is the best.
+        acceptance_metrics = self._best_head.offer(trainer.head, trainer.step)
+        held_out |= acceptance_metrics
         if held_out:
             _log_evaluation(trainer.step, held_out)
 

@@ -110,6 +110,9 @@ class Objective(nn.Module):
         targets = Targets(teacher, target_features.to(self._dtype), weights)
 
         # loss(q, p) and TV(q, p) need logits, so they are computed and summed a chunk at a time.
+        # `scores` holds their unweighted values for each token. A loss whose weight is 0 is
+        # normally computed only at the first level, for the log. But a further term may read a
+        # draft's chance of acceptance, 1 - TV(q, p), and then needs it at every level.
         loss, scores = self._chunked_loss(
             drafts, output_matrices, targets, scores_all_levels=self._terms_read_acceptance
         )
@@ -147,11 +150,12 @@ class Objective(nn.Module):
 
     def _unroll(self, batch: TrainingBatch) -> Drafts:
         """Let the head draft `--unroll` levels from the columns of the batch."""
-        # The target's output layer (the teacher) is stored again after the cast, so that only the
-        # first batch pays for the copy.
+        # The target's output layer (the teacher) is cast to the head's dtype. `self.unroller` keeps
+        # the result, so that only the first batch pays for the copy.
         self.unroller = replace(self.unroller, teacher=self.unroller.teacher.to(self._dtype))
 
-        # `parametrize.cached` computes each scaled weight once for all levels. It cannot be used
+        # With --input-scaling, some of the head's matrices are a parameter times a fixed scale.
+        # `parametrize.cached` computes each such product once for all levels. It cannot be used
         # with --recompute. That option runs each level again in the backward pass, and the second
         # run would find the cache in a different state from the first.
         weight_cache = nullcontext() if self.unroller.packing.recomputes else parametrize.cached()
@@ -190,7 +194,10 @@ class Objective(nn.Module):
             # With a weight of 0, this loss is only logged, and the log shows only the first level.
             states = states[:1].detach()
 
-        errors = (states * self._readout_scale - target_features) / self._feature_std
+        # Some heads output a normalized state, which must be rescaled to the target's magnitude.
+        predicted_features = states * self._readout_scale
+        # With --input-scaling, each channel's error is measured in its standard deviations.
+        errors = (predicted_features - target_features) / self._feature_std
         losses = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none").mean(-1)
         levels_left_out = levels - len(losses)
         return F.pad(losses, (0, 0, 0, levels_left_out))

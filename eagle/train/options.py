@@ -30,12 +30,12 @@ class HeadOptions:
     """The head's kind and shape. The rest of its config is derived from the target's."""
 
     head: PartName = "eagle1"
-    """The kind of head: eagle1 (which EAGLE-2 also uses), eagle3, dflash, dflash2, dspark, medusa,
-    mlp, mtp, or a plug-in as my_module:MyHead. An mtp head starts from the target's own MTP head,
-    if the target has one."""
+    """The kind of head: `eagle1` (which EAGLE-2 also uses), `eagle3`, `dflash`, `dflash2`,
+    `dspark`, `medusa`, `mlp`, `mtp`, or a plug-in as my_module:MyHead. An `mtp` head starts from
+    the target's own MTP head, if the target has one."""
     init_from: Annotated[str | None, arg(aliases=["--ea-model-path"])] = None
-    """A trained head to start from, as a folder, a Hub id or the word bundled. Training keeps that
-    head's kind, shape and draft vocabulary."""
+    """A trained head to start from, as a folder or a Hub id. `bundled` names the small head that
+    comes with this project. Training keeps the head's kind, shape and draft vocabulary."""
     draft_vocab_size: int | None = None
     """Draft only this many of the commonest tokens in the data, which makes drafting faster. By
     default the head can draft every token."""
@@ -96,9 +96,9 @@ class Hyperparameters:
     lr: float = 2e-3
     """The peak learning rate. Muon and AdamW use the same one."""
     loss: PartName = "cross_entropy"
-    """The loss between the head's and the target's distributions: cross_entropy, total_variation,
-    lk, or a plug-in as my_module:my_loss. lk shifts from KL divergence to total variation as the
-    drafts improve."""
+    """The loss between the head's and the target's distributions: `cross_entropy`,
+    `total_variation`, `lk`, or a plug-in as my_module:my_loss. `lk` shifts from KL divergence to
+    total variation as the drafts improve."""
     unroll: int = 3
     """The number of draft levels to train. From the second level on, the head reads its own
     guesses. A new medusa or mlp head gets this many levels. A block head (dflash, dflash2 or
@@ -114,8 +114,8 @@ class Hyperparameters:
     """The share of the conversations that is held out for evaluation. At most 256 conversations are
     held out."""
     optimizer: Literal["auto", "muon", "adamw"] = "auto"
-    """The optimizer of the head's matrices. auto chooses adamw under DeepSpeed. Otherwise it
-    chooses muon, which needs less data."""
+    """The optimizer of the head's matrices. `auto` chooses `adamw` under DeepSpeed. Otherwise it
+    chooses `muon`, which needs less data."""
     lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the learning rate falls after its warm-up."""
     warmup_steps: int | None = None
@@ -144,8 +144,8 @@ class Hyperparameters:
     level_decay: float = 0.6
     """The weight of each draft level's loss, relative to the level before it."""
     level_weights: Literal["decay", "d-pace"] = "decay"
-    """How the draft levels are weighted. decay applies --level-decay. d-pace weighs each drafted
-    token by the expected number of accepted tokens that would be lost if it were rejected."""
+    """How the draft levels are weighted. `decay` applies --level-decay. `d-pace` weighs each
+    drafted token by the expected number of accepted tokens that are lost if it is rejected."""
     d_pace_alpha: float = 0.5
     """The smoothing of --level-weights d-pace. Each level's probability q of being right is
     replaced by alpha + (1 - alpha) q."""
@@ -172,9 +172,9 @@ class Hyperparameters:
     eval_tokens: int = 64
     """The number of tokens that an evaluation decodes for each held-out prompt."""
     eval_text: Literal["decoded", "stored"] | None = None
-    """The text on which tau is measured. decoded uses the start of a new answer to each held-out
-    prompt, and stored uses each whole held-out conversation. The default is decoded, unless the
-    target runs on a server or is sharded."""
+    """The text on which tau is measured. `decoded` uses the start of a new answer to each
+    held-out prompt. `stored` uses each whole held-out conversation. The default is `decoded`,
+    unless the target runs on a server or is sharded."""
     seed: int = 0
     """The seed of the initial weights, the order of the data and the noise."""
 
@@ -208,8 +208,8 @@ class DataOptions:
     data_split: str = "train"
     """The split to read, if --data is a Hub data set."""
     features: Literal["cached", "online", "server"] = "cached"
-    """Where the target's hidden states come from. cached runs the target once and stores them on
-    disk. online runs the target at every step. server reads them from the vLLM server at
+    """Where the target's hidden states come from. `cached` runs the target once and stores them on
+    disk. `online` runs the target at every step. `server` reads them from the vLLM server at
     --server."""
     feature_dir: Path | None = None
     """The folder of cached features, which several runs can share. The default is

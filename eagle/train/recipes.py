@@ -10,7 +10,7 @@ from eagle.utils.option_files import make_options, read_toml
 
 def read_recipe(path: Path) -> TrainOptions:
     """Return the options in a TOML file, whose keys are the names of `eagle train`'s flags."""
-    options = make_options(TrainOptions, read_toml(path), path, "train")
+    options = make_options(TrainOptions, read_toml(path), source=path, command="train")
     return replace(options, recipe=path)
 
 

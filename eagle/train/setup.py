@@ -62,8 +62,9 @@ def open_models(options: TrainOptions) -> Models:
 class Setup:
     """Everything that a run needs before its first step. Creating it writes nothing.
 
-    `models` is the target, if it is already loaded. `audits` is the number of conversations to
-    spot-check: their loss masks are compared with the prompts that decoding would build.
+    If the target is already loaded, pass the `Models` object that holds it as `models`. `audits` is
+    the number of conversations to spot-check: their loss masks are compared with the prompts that
+    decoding would build.
     """
 
     def __init__(
@@ -127,7 +128,11 @@ class Setup:
 
     @cached_property
     def packing(self) -> Packing:
-        """The attention settings for training. On a GPU, flex attention compiles at first use."""
+        """The settings for attention over texts that are packed into one row.
+
+        This is a template, whose `lengths` each batch replaces with those of its own texts. On a
+        GPU that uses flex attention, the kernel compiles at first use.
+        """
         attention = self.models.backend.new_training_attention()
         return Packing(lengths=(), attention=attention, recomputes=self.options.recompute)
 
@@ -139,6 +144,8 @@ class Setup:
     @cached_property
     def batcher(self) -> Batcher:
         """A batcher for evaluation, which adds no noise and gives prompts no weight."""
+        # Some heads, such as DFlash, draft only from a random sample of a sequence's positions.
+        # `anchors` is the largest size of that sample, and None means every position.
         anchors = self.settings.anchors if self.kind.cls.draws_anchors else None
         return Batcher(self.target.shape.hidden_size, self.models.placement.device, anchors=anchors)
 

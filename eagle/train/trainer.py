@@ -104,7 +104,7 @@ class Trainer:
         all_samples = list(chain(*passes))
         seed = derive_seed(setup.settings.seed, "step", self.step)
         vocabulary = setup.vocabulary.sample(setup.settings.loss_vocab_size, all_samples, seed)
-        scale = self._batcher.scale_for(all_samples)
+        loss_scale = self._batcher.scale_for(all_samples)
 
         # Every rank must run equally many passes, so a rank that has fewer adds empty ones.
         rank_passes = self._passes_of_this_rank(passes)
@@ -114,7 +114,7 @@ class Trainer:
             # If the target is sharded, other ranks may still need this rank for their features.
             setup.online_features.help_other_ranks()
             if samples:
-                yield self._batcher.batch(samples, features, scale, vocabulary, seed)
+                yield self._batcher.batch(samples, features, loss_scale, vocabulary, seed)
             else:
                 yield self._weightless_batch(vocabulary)
 
@@ -126,14 +126,16 @@ class Trainer:
         """
         setup = self._setup
         held_out = list(setup.held_out)
-        scale = setup.batcher.scale_for(held_out)
+        # With this factor, the tokens' loss weights add up to 1 over all the batches together.
+        loss_scale = setup.batcher.scale_for(held_out)
 
         batch_metrics = []
         self.head.eval()
         try:
             with progress_bar("measuring the held-out loss", len(held_out), "sequence") as bar:
                 for samples in divide_into_passes(held_out, setup.settings):
-                    batch = setup.batcher.batch(samples, setup.features.read_all(samples), scale)
+                    features = setup.features.read_all(samples)
+                    batch = setup.batcher.batch(samples, features, loss_scale)
                     _, metrics = self.objective(batch)
                     batch_metrics.append(metrics)
                     bar.update(len(samples))

@@ -2,7 +2,8 @@
 
 An answer file holds only raw counts and times. Statistics are derived from them in four steps:
 
-1. `counting.py` turns each turn of an answer into `Totals`, and `run_log.py` collects a file's.
+1. `counting.py` counts the tokens, rounds and seconds of each turn into a `Totals` object.
+   `run_log.py` collects those totals for a whole file.
 2. `run_pairs.py` matches a run's turns with those of its baseline, or of another run.
 3. `figures.py` adds up the totals of a group of questions. It applies the formulas of `metrics.py`
    to the sums, and gets their confidence intervals from `bootstrap.py`.

@@ -108,6 +108,7 @@ def score(
     if is_word_error_rate:
         result["word_error_rate"] = 1 - result["accuracy"]
 
+    # This note says how many of all the questions were judged, so it needs the full count.
     notes.append(describe_accuracy(result | {"questions": len(questions)}))
     result["notes"] = list(dict.fromkeys(notes))
     return result

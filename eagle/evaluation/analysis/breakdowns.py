@@ -106,7 +106,7 @@ def _token_limit(answer: AnswerLine, turn: Turn) -> float:
 
 
 def _max_round_length(answer: AnswerLine, longest_round: int) -> int:
-    """Return how many tokens must be left before the limit for a round to be safe from a cut.
+    """Return how many tokens must be left before the limit so that no round is cut short.
 
     A round emits at most one token for each level, plus the target's own token. Some trees allow
     far more levels than they ever use, so the levels are capped at `longest_round`, the length of
@@ -135,6 +135,7 @@ class _TauBySpan:
 
         A round that starts after the position `last_safe_start` is left out.
         """
+        # The prefill emitted the token at position 0, so the first round starts at position 1.
         round_starts = accumulate(turn.accept_lengths, initial=1)
         for position, accept_length in zip(round_starts, turn.accept_lengths, strict=False):
             if position > last_safe_start:
@@ -155,7 +156,12 @@ class _TauBySpan:
 
     def _span_figures(self, axis: str, span: int) -> Figures:
         questions = [
-            Totals(counts.tokens, wall_time=None, rounds=counts.rounds, round_tokens=counts.tokens)
+            Totals(
+                new_tokens=counts.tokens,
+                wall_time=None,
+                rounds=counts.rounds,
+                round_tokens=counts.tokens,
+            )
             for counts in self._counts[axis, span].values()
         ]
         rates, intervals = with_intervals(lambda totals: {"tau": totals.tau}, [questions])

@@ -20,6 +20,7 @@ def count_turns(choice: Choice, answer: AnswerLine) -> dict[int, Totals]:
     """Return the totals of each of a choice's turns, by turn index. Failed turns are left out."""
     if choice.per_turn is None:
         return _count_foreign_turns(choice)
+    # Only this project writes `per_turn`, and it never lists a failed turn there.
     return {
         index: _count_logged_turn(turn, choice.seconds(index), answer)
         for index, turn in enumerate(choice.per_turn)

@@ -84,6 +84,7 @@ def diagnose(
     `tree` and `options` are the run's, as its answer file records them.
     """
     speedup = totals.speedup(base)
+    # A round's cost in plain steps equals the tau at which the run would break even.
     round_cost = totals.break_even_tau(base)
     tau = totals.tau
     if not (speedup and round_cost and tau):
@@ -131,6 +132,7 @@ class _TimedRun:
         self.plain_steps_by_phase: dict[str, float] = {}
         self.speedup_without_cost: dict[str, float] = {}
         if totals.phase_times:
+            # A round's cost in plain steps equals the tau at which the run would break even.
             round_cost = totals.break_even_tau(base)
             for phase, share in shares(totals.phase_times).items():
                 self.plain_steps_by_phase[phase] = round_cost * (share or 0)

@@ -57,10 +57,12 @@ def difference(file: File, other: File) -> Difference:
             - `speed_ratio` is the tokens per second of `file`, divided by those of `other`.
             - `speedup_ratio` is the ratio of the runs' speedups over their own baselines. Unlike
               `speed_ratio`, it holds when the runs come from different machines.
-            - `predicted_speed_ratio` is the ratio of two replays' predicted speedups.
+            - `predicted_speed_ratio` is the ratio of the speedups that a cost model predicts. Those
+              come from `eagle replay`, which works out a method's rounds from finished answers.
             - `intervals` holds `[low, high]` for each of these figures.
-            - `not_covered` names the sources of chance that lie outside the intervals: `training`,
-              `order`, `timing` or `cost_model`.
+            - `not_covered` names the sources of chance that lie outside the intervals. They can be
+              the `training` of the drafters, the `order` of the questions (for a drafter that
+              learns as it answers), noise in the `timing`, and the error of the `cost_model`.
 
     Raises:
         EagleError: If the files answer different questions, or differ in `--quantize`.
@@ -115,11 +117,12 @@ def _read(
 
 def _compare(first: _RunWithBaseline, second: _RunWithBaseline) -> Difference:
     pairs, notes = pair_runs(first.run, second.run)
-    figures, intervals = _direct_figures(first.run, second.run, pairs)
+    figures, intervals = _figures_without_baselines(first.run, second.run, pairs)
 
     questions = _questions_with_baselines(first, second)
     if questions:
-        speedup_figures, speedup_intervals = with_intervals(_speedup_ratio, _by_run(questions))
+        totals_by_run = _totals_by_run(questions)
+        speedup_figures, speedup_intervals = with_intervals(_speedup_ratio, totals_by_run)
         figures |= speedup_figures
         intervals |= speedup_intervals
     else:
@@ -142,13 +145,16 @@ def _compare(first: _RunWithBaseline, second: _RunWithBaseline) -> Difference:
     }
 
 
-def _direct_figures(
+def _figures_without_baselines(
     first: RunLog, second: RunLog, pairs: Sequence[tuple[QuestionLog, QuestionLog]]
 ) -> tuple[dict[str, Amount], dict[str, Any]]:
-    """Return the figures that compare two runs without their baselines, and their intervals."""
+    """Return the figures that compare two runs without their baselines, and their intervals.
+
+    Speeds are compared on adjusted times, in which neither run gains from a cached prompt.
+    """
 
     def statistics(
-        first_totals: Totals, second_totals: Totals, first_timed: Totals, second_timed: Totals
+        first_totals: Totals, second_totals: Totals, first_adjusted: Totals, second_adjusted: Totals
     ) -> dict[str, Amount]:
         predicted_ratio = None
         if not (first.is_plain and second.is_plain):
@@ -157,12 +163,15 @@ def _direct_figures(
             predicted_ratio = ratio(first_speedup, second_speedup)
         return {
             "tau_difference": subtract(first_totals.tau, second_totals.tau),
-            "speed_ratio": first_timed.speedup(second_timed),
+            "speed_ratio": first_adjusted.speedup(second_adjusted),
             "predicted_speed_ratio": predicted_ratio,
         }
 
-    timed_pairs = [with_comparable_times(first_log, second_log) for first_log, second_log in pairs]
-    return with_intervals(statistics, _by_run(pairs) + _by_run(timed_pairs))
+    adjusted_pairs = [with_comparable_times(*pair) for pair in pairs]
+    # Each of these two holds a list of totals for the first run, and one for the second.
+    recorded = _totals_by_run(pairs)
+    adjusted = _totals_by_run(adjusted_pairs)
+    return with_intervals(statistics, [*recorded, *adjusted])
 
 
 def _questions_with_baselines(
@@ -205,7 +214,7 @@ def _speedup_ratio(
     return {"speedup_ratio": ratio(first.speedup(first_base), second.speedup(second_base))}
 
 
-def _by_run(questions: Sequence[Sequence[QuestionLog]]) -> list[list[Totals]]:
+def _totals_by_run(questions: Sequence[Sequence[QuestionLog]]) -> list[list[Totals]]:
     """Turn logs that are indexed by [question][run] into totals indexed by [run][question]."""
     return [[log.totals() for log in run_logs] for run_logs in zip(*questions, strict=True)]
 
@@ -220,6 +229,7 @@ def _not_covered(first: RunLog, second: RunLog, figures: Mapping[str, Amount]) -
     sources = []
     if any(first_weights) and any(second_weights) and first_weights != second_weights:
         sources.append("training")
+    # If a drafter learns from its earlier answers, its figures depend on the questions' order.
     if first_line.learns or second_line.learns:
         sources.append("order")
     if figures["speed_ratio"] is not None:

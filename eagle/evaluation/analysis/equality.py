@@ -98,8 +98,9 @@ class _Answer:
     """One file's outputs for one question."""
 
     question_id: int | str
-    script: Script | None
-    """The question's messages, or None if neither the file nor the question set has them."""
+    question: Script | None
+    """The question's messages and template variables. It is None if neither the file nor the
+    question set has them."""
     choices: list[list[Output | None]]
     """The outputs by choice and turn. None marks a turn that failed."""
 
@@ -162,7 +163,7 @@ class Comparison:
             second = second_answers.get(question_id)
             if second is None:
                 continue
-            if first.script and second.script and first.script != second.script:
+            if first.question and second.question and first.question != second.question:
                 conflicting_ids.append(first.question_id)
             else:
                 pairs.append((first, second))
@@ -177,7 +178,7 @@ class Comparison:
 
         Later turns are not compared, because their prompts include the differing answer.
         """
-        script = first.script or second.script or Script([])
+        question = first.question or second.question or Script([])
         system_prompt = self.settings.get("system_prompt")
         no_outputs: list[Output | None] = []
         choices = zip_longest(first.choices, second.choices, fillvalue=no_outputs)
@@ -190,10 +191,10 @@ class Comparison:
                     continue
 
                 history = None
-                if turn < len(script.turns):
-                    history = script.with_system(system_prompt).history(earlier_texts)
+                if turn < len(question.turns):
+                    history = question.with_system(system_prompt).history(earlier_texts)
                 yield Divergence(
-                    first.question_id, choice, turn, outputs, history, script.variables
+                    first.question_id, choice, turn, outputs, history, question.variables
                 )
                 break
 
@@ -246,8 +247,8 @@ def _read_answers(
     for line in reader.answers():
         assert line.question_id is not None  # The reader numbers the lines that have no id.
         choices = [_outputs_of(choice) for choice in line.choices]
-        script = line.script_in(known_questions)
-        answers[str(line.question_id)] = _Answer(line.question_id, script, choices)
+        question = line.script_in(known_questions)
+        answers[str(line.question_id)] = _Answer(line.question_id, question, choices)
     return answers
 
 

@@ -35,7 +35,7 @@ def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
         rates, intervals = with_intervals(_rates, [run_totals])
 
     totals = pool(run_totals)
-    has_alpha = _has_alpha(totals)
+    has_level_counts = _has_level_counts(totals)
     phase_times = totals.phase_times  # This is the rounds' time, as draft, verify and other.
     # Each entry of `ENDINGS` is a reason why a round accepted no further token.
     rounds_by_ending = dict(zip(ENDINGS, totals.endings, strict=True)) if totals.endings else None
@@ -48,8 +48,10 @@ def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
         **rates,
         **judged_counts(run_totals, base_totals),
         "intervals": intervals,
-        "alpha": list(totals.alpha) if has_alpha else None,
-        "alpha_num": list(totals.alpha_num) if has_alpha else None,
+        # For each draft level, `alpha` counts the accepted drafts and `alpha_num` the tried ones.
+        # These are upstream EAGLE's names.
+        "alpha": list(totals.alpha) if has_level_counts else None,
+        "alpha_num": list(totals.alpha_num) if has_level_counts else None,
         "accept_length_counts": None if totals.lengths is None else list(totals.lengths),
         "draft_endings": rounds_by_ending,
         # `time_shares` divides the whole time, prefill included. `round_shares` omits the prefill.
@@ -92,14 +94,17 @@ def accuracy_rates(totals: Totals, base: Totals | None) -> dict[str, Amount]:
 
 
 def judged_counts(run_totals: Sequence[Totals], base_totals: Sequence[Totals]) -> Figures:
-    """Count the questions and turns that an accuracy covers. If none was judged, return {}."""
-    judged = [question for question in run_totals if question.scored_turns]
-    if not judged:
+    """Count the questions and turns that a scorer judged. If there are none, return {}.
+
+    `cut_turns` counts the scored turns that hit a length limit, and so may lack a final answer.
+    """
+    scored = [question for question in run_totals if question.scored_turns]
+    if not scored:
         return {}
 
-    totals = pool(judged)
+    totals = pool(scored)
     counts = {
-        "scored_questions": len(judged),
+        "scored_questions": len(scored),
         "scored_turns": totals.scored_turns,
         "cut_turns": totals.cut_turns,
     }
@@ -124,7 +129,7 @@ def _rates(
 
     rates = {
         "tau": totals.tau,
-        "n_alpha": totals.n_alpha if _has_alpha(totals) else None,
+        "n_alpha": totals.n_alpha if _has_level_counts(totals) else None,
         "per_position_rate": totals.per_position_rate,
         "draft_acceptance_rate": totals.draft_acceptance_rate,
         "draft_acceptance_rate_v0": totals.draft_acceptance_rate_v0,  # As vLLM V0 defines it.
@@ -164,7 +169,7 @@ def _rates(
     return rates
 
 
-def _has_alpha(totals: Totals) -> bool:
+def _has_level_counts(totals: Totals) -> bool:
     """Say whether the file records the per-level acceptance counts `alpha` and `alpha_num`.
 
     Another program's file may lack them. This project's files always have them, although the lists

@@ -44,7 +44,7 @@ class Verdict(NamedTuple):
 def scorer_name(scorer: Any) -> str:
     """Check a scorer that is given by name or as a function, and return the name to load it by."""
     name = scorer if isinstance(scorer, str) else NamedObject.of(scorer)
-    check_name("scorer", name, "auto")
+    check_name("scorer", name, "auto")  # "auto" is allowed in addition to the scorers' names.
     return name
 
 
@@ -82,7 +82,8 @@ class Judge:
                 content = self._content(choice, turn)
                 score = self._score(scorer, content, reference, line)
                 if score is not None:
-                    verdicts[index, turn] = Verdict(str(scorer), score, _is_cut(choice, turn))
+                    is_truncated = _hit_length_limit(choice, turn)
+                    verdicts[index, turn] = Verdict(str(scorer), score, is_truncated)
         return verdicts
 
     def notes(self) -> list[str]:
@@ -134,8 +135,11 @@ class Judge:
             if has_marks(text_with_special_tokens):
                 text = text_with_special_tokens
 
-        may_be_all_thought = bool(_is_cut(choice, turn)) and not has_marks(text)
+        # If the prompt itself opened the thought, an answer that was truncated while thinking has
+        # no delimiter at all.
+        may_be_all_thought = bool(_hit_length_limit(choice, turn)) and not has_marks(text)
         starts_in_thought = may_be_all_thought and self._prompts_open_thoughts
+        # This removes the thought from `text`.
         return stored_content(text, starts_in_thought=starts_in_thought)
 
     @cached_property
@@ -241,7 +245,7 @@ def _question_set_name(line: AnswerLine, known_questions: Mapping[str, Question]
     return question.set_name
 
 
-def _is_cut(choice: Choice, turn: int) -> bool | None:
+def _hit_length_limit(choice: Choice, turn: int) -> bool | None:
     """Say whether a length limit cut off an answer. Return None if the file does not tell."""
     stop_reason = choice.per_turn[turn].stop_reason if choice.per_turn else None
     return None if stop_reason is None else stop_reason in CUT_REASONS

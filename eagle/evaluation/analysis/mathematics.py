@@ -24,7 +24,8 @@ _DIGITS = r"(?:\d{1,3}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = re.compile(rf"[-+]?(?:\\?\$)?(?:{_DIGITS})(?:/\d+|[eE][-+]?\d+| ?\\?%)?\.?")
 _SCIENTIFIC_NUMBER = re.compile(r"[-+]?\d+(?:\.\d+)?[eE][-+]?\d{1,3}")
 _SMALL_DECIMAL = re.compile(r"[-+]?0?\.(0+)[1-9]\d*")
-_NUMBER_WITH_A_COMMA = re.compile(r"-?\d+,(?!\d{3}$)\d+")
+# This matches 2,5, which may mean 2.5 or a list of two numbers. It does not match 2,500.
+_DECIMAL_COMMA_OR_PAIR = re.compile(r"-?\d+,(?!\d{3}$)\d+")
 _PERCENTAGE = re.compile(rf"([-+]?(?:{_DIGITS})) ?\\?%")
 _DATE_OR_VERSION = re.compile(r"\d{4}-\d\d-\d\d.*|\d+/\d+/\d+|\d+(?:\.\d+){2,}")
 # Texts such as 1990-1995 and 3:30 are ranges, scores or times, and not differences or quotients.
@@ -133,7 +134,7 @@ def _readings_of_reference(reference: str) -> list[str]:
 
     readings = [_boxed(final_answer)]
     # The reference "2,5" either lists two solutions, or is the number 2.5.
-    if _NUMBER_WITH_A_COMMA.fullmatch(final_answer):
+    if _DECIMAL_COMMA_OR_PAIR.fullmatch(final_answer):
         readings.append(_boxed(final_answer.replace(",", ".")))
     # If the question asks "How many percent?", the answer 12.5 matches the reference "12.5%".
     percentage = _PERCENTAGE.fullmatch(final_answer)
@@ -202,7 +203,7 @@ def _may_be_prose(formula: str) -> bool:
     # The first alternative finds a word of two letters, as in "is 5" or "So: 5". The second finds a
     # leading label of one letter, as in "A: 5".
     has_short_words = re.search(r"(?<![\w\\])[a-zA-Z]{2}(?::| [\w$\\-])|^[a-zA-Z]:", formula)
-    return bool(has_short_words or _NUMBER_WITH_A_COMMA.fullmatch(formula))
+    return bool(has_short_words or _DECIMAL_COMMA_OR_PAIR.fullmatch(formula))
 
 
 def _boxed(formula: str) -> str:

@@ -50,7 +50,8 @@ class Totals:
     alpha: Sequence[Amount] = ()
     """`alpha[n]` counts the rounds that accepted more than n drafted tokens."""
     alpha_num: Sequence[Amount] = ()
-    """`alpha_num[n]` counts the rounds that accepted n drafted tokens and had another to try."""
+    """`alpha_num[n]` counts the rounds that tried a draft at level n + 1. Those are the rounds that
+    accepted the first n levels and had a further draft to try."""
     alpha_rounds: Amount = 0
     """The number of rounds that `alpha` and `alpha_num` cover. It can be less than `rounds`,
     because upstream EAGLE records those counts only for a question's last turn."""
@@ -191,6 +192,8 @@ class Totals:
 
         n_alpha[n] = alpha[n] / alpha_num[n]
 
+        At each level, `alpha` counts the accepted drafts and `alpha_num` the tried ones.
+
         On a chain this is the n-alpha of the EAGLE papers. On a tree it is higher, because any of
         a node's children may match.
         """
@@ -203,18 +206,18 @@ class Totals:
 
         per_position_rate[n] = alpha[n] / alpha_rounds
 
-        `alpha_rounds` is the number of rounds that the counts in `alpha` cover.
+        `alpha[n]` counts the rounds that accepted more than n drafts, out of `alpha_rounds` rounds.
         """
-        # This project's files always record `alpha`, although it is empty for plain decoding. They
-        # are recognized by having a `drafted` count.
+        # This project's files always record `alpha`, although it is empty for plain decoding. No
+        # other program's file has a `drafted` count.
         records_alpha = self.alpha or self.drafted is not None
         if records_alpha:
             return [ratio(accepted, self.alpha_rounds) for accepted in self.alpha]
         if self.lengths is None:
             return None
 
-        # Spec-Bench's files lack `alpha`, but it follows from `lengths`, the histogram of tokens
-        # per round. A round accepted more than n drafts if it emitted more than n + 1 tokens.
+        # Spec-Bench's files lack `alpha`, but it follows from `lengths`. `lengths[i]` counts the
+        # rounds that accepted exactly i drafts, so alpha[n] is the sum of `lengths[n + 1 :]`.
         deepest_first = list(accumulate(reversed(self.lengths[1:])))
         return [ratio(accepted, self.rounds) for accepted in reversed(deepest_first)]
 
@@ -223,6 +226,8 @@ class Totals:
         """The share of the drafted nodes that are accepted, as vLLM V1 defines it.
 
         draft_acceptance_rate = sum(alpha) / drafted
+
+        `alpha` holds the number of accepted drafts at each level.
         """
         return ratio(sum(self.alpha), self.drafted)
 
@@ -333,7 +338,10 @@ class Totals:
 
     @property
     def predicted_break_even_tau(self) -> Amount:
-        """The predicted cost of a replay's round, in plain steps: round_steps / rounds."""
+        """The tau at which a replayed method is predicted to be as fast as plain decoding.
+
+        It equals the predicted cost of one round in plain steps: round_steps / rounds.
+        """
         return ratio(self.round_steps, self.rounds)
 
     @property

@@ -103,7 +103,9 @@ def replay_notes(run: RunLog, totals: Totals) -> list[str]:
             f"the source was decoded in {replay.source_dtype} and replayed in {dtype}, so the "
             "drafter read slightly other features"
         )
-    if totals.round_steps is not None:
+    has_predicted_costs = totals.round_steps is not None
+    if has_predicted_costs:
+        # "One row" means a batch of one request.
         notes.append("the speedup is predicted from a cost model, for one row; it was not measured")
     if run.approximate:
         notes.append(

@@ -109,8 +109,9 @@ class RunLog:
     accepted_by_drafter: Counter[str] = field(default_factory=Counter)
     """If several drafters shared the tree, the number of accepted tokens that each one proposed."""
     approximate: bool = False
-    """Whether the rounds are only approximate. That happens in a replay if the drafter reads the
-    target's logits at rejected nodes, which a replay does not compute."""
+    """Whether the accept lengths may differ from a live run's. This concerns replays, which work
+    out the rounds from finished answers. A replay lacks the target's logits at rejected nodes, so
+    it is approximate for a drafter that reads them."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the user about what the file lacks."""
 
@@ -257,9 +258,11 @@ def _question_log(answer: AnswerLine, category: str | None, bench_name: str | No
     served_turns = [turn for turn in answer.logged_turns() if turn.sampling]
     if not served_turns:
         return log
+    # A line of a server's log comes from one request, so all its turns have the same temperature.
+    first_sampling = served_turns[0].sampling or {}
     return replace(
         log,
-        temperature=(served_turns[0].sampling or {}).get("temperature"),
+        temperature=first_sampling.get("temperature"),
         request_digest=_digest([_prompt_and_sampling(turn) for turn in served_turns]),
         latencies={
             "ttft": [turn.ttft for turn in served_turns if turn.ttft is not None],
@@ -278,7 +281,10 @@ def _token_digests(answer: AnswerLine) -> list[bytes] | None:
 
 
 def _with_verdicts(log: QuestionLog, verdicts: Mapping[tuple[int, int], Verdict]) -> QuestionLog:
-    """Return a question's log with the points that a scorer gave to its turns."""
+    """Return a question's log with the points that a scorer gave to its turns.
+
+    The totals also record, in `cut_turns`, whether a length limit truncated the turn's answer.
+    """
     turn_totals = dict(log.turn_totals)
     scorers = {}
     for choice_and_turn, verdict in verdicts.items():

@@ -162,7 +162,8 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
     questions, file_notes = _questions_to_summarize(run, baseline)
     totals = pool(question.run.totals() for question in questions)
     temperatures = _served_temperatures(questions)
-    published = first_line.run.published if first_line.run else None
+    # A run that reproduces a paper's experiment records the figures that the paper published.
+    paper_figures = first_line.run.published if first_line.run else None
 
     run_notes = notes.sampling_notes(first_line, temperatures)
     run_notes += file_notes
@@ -177,7 +178,7 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
         "per_category": groups.per_category(questions),
         "per_temperature": groups.per_temperature(questions) if len(temperatures) > 1 else {},
         "per_turn": groups.per_turn(questions),
-        "published": published.model_dump() if published else None,
+        "published": paper_figures.model_dump() if paper_figures else None,
         "notes": list(dict.fromkeys(run_notes)),
     }
 
@@ -194,7 +195,7 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
 
     summary["notes"] += notes.replay_notes(run, totals)
     summary["notes"] += plain_request_notes(run)
-    if summary["automatic_tree"]:
+    if summary["automatic_tree"]:  # --tree auto pauses drafting while drafts do not pay.
         summary["notes"] += notes.paused_notes(totals)
 
     if baseline:
@@ -229,12 +230,17 @@ def _describe_run(
     totals: Totals,
     served_temperatures: Sequence[float],
 ) -> Summary:
-    """Return the part of a summary that says what kind of run it is."""
+    """Return the part of a summary that says what kind of run it is.
+
+    In a server's log, each request has its own temperature. `served_temperatures` holds the
+    distinct ones, and is empty for any other file.
+    """
     first_line = run.reader.first
     options = first_line.options
     is_automatic = first_line.tree is not None and first_line.tree.sized_by_cost
     mixes_temperatures = len(served_temperatures) > 1
     temperature = served_temperatures[0] if served_temperatures else options.get("temperature")
+    shown_temperature = "mixed" if mixes_temperatures else temperature
     return {
         "file": str(run.reader.path),
         "model_id": first_line.model_id,
@@ -256,7 +262,7 @@ def _describe_run(
         # with CUDA graphs, which drafts fixed trees from the drafter's raw probabilities.
         "already_calibrated": is_automatic and not _used_cuda_graphs(first_line),
         "paused_rounds": totals.undrafted_rounds if is_automatic else None,
-        "conditions": _conditions(options, "mixed" if mixes_temperatures else temperature),
+        "conditions": _settings_outside_the_method(options, shown_temperature),
         "target_fingerprint": options.get("target_fingerprint"),
     }
 
@@ -287,7 +293,7 @@ def _used_cuda_graphs(first_line: AnswerLine) -> bool:
     return isinstance(kernels, list) and "graphs" in kernels
 
 
-def _conditions(options: Mapping[str, Any], temperature: object) -> dict[str, Any]:
+def _settings_outside_the_method(options: Mapping[str, Any], temperature: object) -> dict[str, Any]:
     """Return the settings that change tau or the speed, but are not part of the method."""
     target = options.get("base_model_path")
     conditions = {
@@ -310,11 +316,13 @@ def _requested_breakdowns(
     requested = GROUPINGS if "all" in by else by
     figures: Figures = {}
     if set(requested) & set(BREAKDOWNS):
+        # `lengths` is a histogram, with an entry for each round length from 1 to the longest.
+        longest_round = len(totals.lengths or ())
         figures |= breakdowns(
             run.reader.path,
             turns={question.run.question_id: question.run.turns for question in questions},
             by=requested,
-            longest_round=len(totals.lengths or ()),
+            longest_round=longest_round,
             required="all" not in by,
         )
     if "choice" in requested:
@@ -327,20 +335,22 @@ def _compare_with_baseline(
     run: RunLog, baseline: RunLog, questions: Sequence[PairedQuestion]
 ) -> Summary:
     """Return the part of a summary that explains the speedup, and says how far to trust it."""
+    # Every line of a file repeats its run's settings, so they are read from the first line.
     first_line = run.reader.first
     base_first_line = baseline.reader.first
     run_totals, base_totals = comparably_timed_totals(questions)
-    timed = pool(run_totals)
-    timed_base = pool(base_totals)
+    pooled = pool(run_totals)
+    pooled_base = pool(base_totals)
 
     identical = [log for log, base_log in questions if base_log and log.has_same_output(base_log)]
-    is_timed = first_line.replay is None and base_first_line.replay is None
+    # A replay works out its rounds from finished answers, so it has no times.
+    both_are_timed = first_line.replay is None and base_first_line.replay is None
     return {
         "base_file": str(baseline.reader.path),
         "identical_questions": len(identical),
-        "interleaved": _were_interleaved(questions) if is_timed else None,
-        "diagnosis": diagnose(timed, timed_base, first_line.tree, first_line.options),
-        "warnings": baseline_warnings(timed, timed_base, first_line.run, base_first_line.run),
+        "interleaved": _were_interleaved(questions) if both_are_timed else None,
+        "diagnosis": diagnose(pooled, pooled_base, first_line.tree, first_line.options),
+        "warnings": baseline_warnings(pooled, pooled_base, first_line.run, base_first_line.run),
     }
 
 

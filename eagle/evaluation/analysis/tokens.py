@@ -56,7 +56,7 @@ def tokens_of(turn: Turn, run_drafter: str | None) -> Iterator[Token]:
 
     `run_drafter` is credited with the accepted tokens, unless the turn names each token's drafter.
     """
-    yield _token_at(turn, 0)
+    yield _token_at(turn, 0)  # The prefill emitted the first token, so it belongs to no round.
 
     rounds = turn.rounds
     round_start = 1

@@ -22,7 +22,7 @@ from eagle.options import DraftOptions
 class MemoryLoader(DrafterLoader):
     """Loads the drafter that copies from earlier answers, starting with `--memory-file`."""
 
-    reads = ("memory_file",)
+    reads = ("memory_file",)  # This names the option that gives the drafter's file.
     learns = True
     is_shared = False  # The runs of a sweep must not copy from each other's answers.
 
@@ -66,7 +66,9 @@ class MemoryLoader(DrafterLoader):
                     max(turn.token_ids) < self.vocab_size,
                     f"{path} has tokens outside this target's vocabulary of {self.vocab_size}",
                 )
-                memory.remember(turn.owner or "", turn.prompt_ids or [], turn.token_ids)
+                # A server keeps each client's answers apart. Those without a client id share "".
+                client_id = turn.owner or ""
+                memory.remember(client_id, turn.prompt_ids or [], turn.token_ids)
         half_written_line_warning = reader.torn
         if half_written_line_warning:
             logging.getLogger(__name__).warning("%s", half_written_line_warning)

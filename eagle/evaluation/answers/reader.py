@@ -17,7 +17,7 @@ _MOVABLE_PATHS = {"base_model_path", "ea_model_path", "memory_file"}
 _SAMPLING_ONLY_OPTIONS = {"accept", "greedy_draft"}
 # A replay sets "replayed" in its options, and a server's log sets "served". An ordinary run sets
 # neither.
-_KINDS_OF_RUN = ("replayed", "served")
+_REPLAY_AND_SERVER_KEYS = ("replayed", "served")
 _TARGET_HASHES = ("target_weights", "target_config", "tokenizer_or_chat_template")
 
 
@@ -100,7 +100,9 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str
         return set()
 
     changed = changed_options(stored, current)
-    changed |= {kind for kind in _KINDS_OF_RUN if stored.get(kind) != current.get(kind)}
+    # `changed_options` ignores keys that `stored` lacks. An ordinary run lacks "replayed" and
+    # "served", so those two are compared here.
+    changed |= {key for key in _REPLAY_AND_SERVER_KEYS if stored.get(key) != current.get(key)}
 
     # The default of `quantize_drafter` depends on the tree. So if the tree has changed, a change of
     # `quantize_drafter` is not reported as well.

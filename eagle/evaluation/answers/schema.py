@@ -61,7 +61,8 @@ class _LevelCounts(BaseModel):
     alpha: list[_Count] = Field([], max_length=MAX_ACCEPT_LENGTH)
     """`alpha[n]` counts the rounds that accepted more than n drafted tokens."""
     alpha_num: list[_Count] = []
-    """`alpha_num[n]` counts the rounds that accepted n drafted tokens and had another to try."""
+    """`alpha_num[n]` counts the rounds that tried a draft at level n + 1. Those are the rounds that
+    accepted the first n levels and had a further draft to try."""
 
     @model_validator(mode="after")
     def _check_levels(self) -> Self:
@@ -250,8 +251,11 @@ class Choice(_LevelCounts):
 
     @property
     def failed_turns(self) -> int:
-        """The number of turns that failed, whether marked by `FAILED_TEXT` or by `failed`."""
+        """The number of turns that failed."""
+        # Other programs keep a failed turn in `turns`, with the text `FAILED_TEXT`.
         count = len(self.turns) - len(self.answered())
+        # This project stops at a failed turn, omits it from `turns`, and puts the reason in
+        # `failed`.
         if self.failed is not None:
             count += 1
         return count
@@ -275,6 +279,7 @@ class TreeSizes(BaseModel):
     levels: _Length
     width: _Count | None = None
     min_to_expand: float = 0.0
+    """The draft probability that a path must reach for a dynamic tree to give it children."""
 
     @property
     def sized_by_cost(self) -> bool:
@@ -307,8 +312,8 @@ class Replay(BaseModel):
     """The `answer_id` of the original line in `source`."""
     source_dtype: str | None = None
     approximate: bool = False
-    """Whether the rounds are only approximate. That happens if a drafter reads the target's logits
-    at rejected nodes, which a replay does not compute."""
+    """Whether the accept lengths may differ from a live run's. That happens if a drafter reads the
+    target's logits at rejected nodes, which a replay does not compute."""
     costs: RoundCosts | None = None
 
 
@@ -334,11 +339,7 @@ class RunRecord(BaseModel):
 
 
 class AnswerLine(BaseModel):
-    """One line of an answer file: a question, and one or more answers to it.
-
-    The argument `known_questions` of some functions below holds a question set's questions by id.
-    It supplies a question's messages if the line omits them, and overrides the line's reference.
-    """
+    """One line of an answer file: a question, and one or more answers to it."""
 
     format_version: int | None = None
     """The version of this format. Another program's file has none."""
@@ -393,7 +394,8 @@ class AnswerLine(BaseModel):
     def script_in(self, known_questions: Mapping[str, Question]) -> Script | None:
         """Return the question as it was asked, from the line or else from `known_questions`.
 
-        The result is None if neither has the question.
+        `known_questions` holds a question set's questions by id. The result is None if neither the
+        line nor that set has the question.
         """
         if self.script:
             return self.script
@@ -403,14 +405,18 @@ class AnswerLine(BaseModel):
         return question.script if question else None
 
     def asked(self, known_questions: Mapping[str, Question]) -> list[str] | None:
-        """Return the user's text in each turn, or None if the question is unknown."""
+        """Return the user's text in each turn, or None if the question is unknown.
+
+        If the line omits its question, that is looked up by id in `known_questions`.
+        """
         script = self.script_in(known_questions)
         return script.turns if script else None
 
     def references(self, known_questions: Mapping[str, Question]) -> list[Any]:
-        """Return each turn's reference, with None for a turn that has none.
+        """Return each turn's reference (its correct answer), with None for a turn that has none.
 
-        If `known_questions` has a reference for this question, it replaces the line's own.
+        `known_questions` holds a question set's questions by id. If it has a reference for this
+        question, that replaces the line's own.
         """
         reference = self.reference
         question = known_questions.get(str(self.question_id))

@@ -1,8 +1,8 @@
 """Try changes to how a head is run, and keep those that raise tau by more than the noise.
 
-A suspect is one usual mistake, together with the changes that might undo it. A trial measures tau
-under one change, and `original` is the trial without any change. The taps are the target's layers
-that the head reads.
+Tau is the mean number of tokens that a round emits. A suspect is one usual mistake, together with
+the changes that might undo it. A trial measures tau under one change, and `original` is the trial
+without any change. The taps are the target's layers that the head reads.
 
 An examination ends in one of three verdicts:
 
@@ -197,8 +197,9 @@ def _finding(cause: str, trials: Sequence[Trial], original: Trial) -> Finding:
 def _standard_error(trial: Trial, original: Trial) -> float:
     """Return the standard error of the paired difference in tau between two trials.
 
-    Tau is a ratio of two sums. The delta method approximates its error as the mean of one term for
-    each answer, called the answer's influence. The usual standard error of a mean then applies.
+    Tau is the total of tokens divided by the total of rounds, and not a mean over answers. The
+    delta method approximates its error as the mean of one term for each answer, called the answer's
+    influence. The usual standard error of a mean then applies.
     """
     pairs = zip(_influences_on_tau(trial), _influences_on_tau(original), strict=True)
     differences = [changed - unchanged for changed, unchanged in pairs]
@@ -208,16 +209,17 @@ def _standard_error(trial: Trial, original: Trial) -> float:
 def _influences_on_tau(trial: Trial) -> list[float]:
     """Return how far each answer pulls tau away from its pooled value.
 
-    Tau is a ratio of two sums, and not a mean, so its error is found by the delta method:
+    Tau is the total of tokens divided by the total of rounds. The delta method gives each answer:
 
-        influence = (the answer's round tokens - tau * the answer's rounds) / the mean rounds
+        influence = (tokens that its rounds emitted - tau * its rounds) / mean rounds per answer
     """
     tau = trial.tau
     mean_rounds = max(fmean(len(answer.rounds) for answer in trial.answers), 1e-9)
-    return [
-        (len(answer.tokens) - 1 - tau * len(answer.rounds)) / mean_rounds
-        for answer in trial.answers
-    ]
+    influences = []
+    for answer in trial.answers:
+        round_tokens = len(answer.tokens) - 1  # The first token comes from the prefill.
+        influences.append((round_tokens - tau * len(answer.rounds)) / mean_rounds)
+    return influences
 
 
 def _variety(answers: Sequence[Generation]) -> float:

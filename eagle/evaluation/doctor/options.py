@@ -12,10 +12,11 @@ DOCTOR_SAMPLING = SamplingOptions(max_new_tokens=96)
 
 @dataclass(frozen=True)
 class DoctorOptions:
-    """Try each usual mistake on a few answers, and name the change that raises a head's tau.
+    """Try the fix for each common setup mistake, and name the one that raises a head's tau.
 
-    Pass the same options as in the run whose tau is low. If they name no tree, a chain of four
-    tokens is drafted.
+    Tau is the mean number of tokens that a round emits. It is measured here on a few answers. Pass
+    the same options as in the run whose tau is low. If they name no tree, a chain of four tokens is
+    drafted.
 
     Example:
       eagle doctor --base-model-path MODEL --ea-model-path head --bench-name mt_bench
@@ -24,7 +25,7 @@ class DoctorOptions:
     answers: int = 16
     """Try each change on up to this many answers. More answers can prove smaller gains."""
     system_prompt: str | None = None
-    """Start every conversation with this system message. The value llama2 stands for
+    """Start every conversation with this system message. The value `llama2` stands for
     Llama-2-Chat's default message."""
     json: FlagCreatePairsOff[bool] = False
     """Print the report as one JSON object."""

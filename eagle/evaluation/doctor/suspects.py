@@ -26,7 +26,7 @@ _MIN_WINDOW_TOKENS = 16
 
 @dataclass(frozen=True)
 class Patient:
-    """The head that is being examined, and the conditions under which its tau is low."""
+    """A head whose drafts are rarely accepted, with its target and its prompts' settings."""
 
     head: StoredHead
     target: Target
@@ -132,9 +132,10 @@ def context_window(patient: Patient) -> Iterator[Change]:
 
 
 def template(patient: Patient) -> Iterator[Change]:
-    """Try other chat templates, unless the head records that it was trained with this one."""
+    """Try other chat templates, unless the head records training with the template now in use."""
     key = "tokenizer_or_chat_template"
-    if patient.training.get(key, "") != patient.target.identity.get(key):
+    hash_in_training = patient.training.get(key)
+    if hash_in_training is None or hash_in_training != patient.target.identity.get(key):
         for name in ("own", "vicuna", "llama2", "plain"):
             yield {"chat_template": name}
 

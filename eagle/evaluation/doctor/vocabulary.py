@@ -52,8 +52,10 @@ def estimate_with_mended_vocabulary(
     num_right = len([draft for draft in draftable if draft.drafted == draft.actual])
     num_drafts = max(len(all_drafts), 1)
 
+    # The map `d2t` is blamed only if a relearnt map makes well over twice as many drafts right.
+    current_rate = num_right / num_drafts
     remapped_rate = _count_right_after_remapping(drafts_per_answer) / num_drafts
-    if remapped_rate > 2 * num_right / num_drafts + _STALE_MAP_MARGIN:
+    if remapped_rate > 2 * current_rate + _STALE_MAP_MARGIN:
         advice = "d2t does not fit lm_head; restore the map that it was trained with"
         return Estimate(_tau_of_chain(remapped_rate, levels), advice)
 

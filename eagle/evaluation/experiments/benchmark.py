@@ -120,13 +120,17 @@ def plain_arm_of(name: str) -> str:
 
 
 def _our_arms(method: Method, requests: Sequence[Request], *, fixed_trees: bool) -> dict[str, Arm]:
-    """Return the arms of plain decoding, of the fixed trees if wanted, and of the method itself."""
+    """Return the arms of plain decoding, of the fixed trees if wanted, and of the method itself.
+
+    If `method` does not speculate, only the arm of plain decoding is returned.
+    """
     methods = {"plain": Method(method.models, DraftOptions(drafter="none"), method.sampling)}
-    if method.policy and fixed_trees:
+    is_speculative = method.policy is not None
+    if is_speculative and fixed_trees:
         drafter = {name: getattr(method.draft, name) for name in _DRAFTER_OPTIONS}
         for name, tree in _FIXED_TREES.items():
             methods[name] = Method(method.models, DraftOptions(**drafter, **tree), method.sampling)
-    if method.policy:
+    if is_speculative:
         methods["speculative"] = method
 
     # Answering every request once captures all the CUDA graphs, so that no capture is timed.
@@ -211,9 +215,14 @@ def _run_our_engine(method: Method, request: Request) -> TimedAnswer:
     generation = method.new_engine().generate([request])[0]
     seconds = time.perf_counter() - started
 
+    counts = Totals.of(generation, levels=0)  # No acceptance counts per level are needed.
     # The engine's own timings are dropped, because the other engines are timed from outside.
-    counts = Totals.of(generation, levels=0)
-    totals = Totals(counts.new_tokens, seconds, counts.rounds, counts.round_tokens)
+    totals = Totals(
+        new_tokens=counts.new_tokens,
+        wall_time=seconds,
+        rounds=counts.rounds,
+        round_tokens=counts.round_tokens,
+    )
     return TimedAnswer(generation.tokens, totals)
 
 

@@ -72,7 +72,7 @@ class LocalAnswerer:
         if folder:
             require(folder.is_dir() or not folder.exists(), f"--feature-dir {folder} is a file")
             self._taps = checked_taps(options.taps, models.target.shape.layers)
-            self._shards = Shards(folder, models.identity, options.taps, options.feature_dtype)
+            self._shards = Shards(folder, models.identity, self._taps, options.feature_dtype)
 
         # These jobs have started and have not been yielded yet. The oldest comes first.
         self._queued_jobs = deque[Job]()
@@ -83,7 +83,8 @@ class LocalAnswerer:
         """Run `jobs`, and yield them in their original order once they have finished.
 
         Jobs are yielded in groups of `SAMPLES_PER_SHARD`. If features are stored, a group's shard
-        is written before the group is yielded.
+        is written before the group is yielded. As a progress report, `on_wait` is called often with
+        the number of finished jobs that have not been yielded yet.
         """
         batch_size = self._options.batch_size
         engine = self._method.new_engine(batch_size, taps=self._taps)
@@ -196,7 +197,7 @@ class LocalAnswerer:
         )
         for attempt in range(_PROMPT_ATTEMPTS):
             seed = derive_seed(self._method.sampling.seed, job.id, "prompt", attempt)
-            # With `continues=False`, the text is read as a chat message, without a leading space.
+            # `continues=False` decodes the new tokens as a message, which drops a leading space.
             written = yield Request(opening_tokens, replace(sampling, seed=seed), continues=False)
             question = answer_text(self._chat, written).strip()
             if question:
@@ -212,17 +213,20 @@ class LocalAnswerer:
     def _capture_features(
         self, job: Job, shards: Shards, captured: list[tuple[Sample, Tensor]]
     ) -> Asker:
-        """Prefill the sequences that training will read, and add their features to `captured`."""
+        """Prefill the sequences that training will read, and add their features to `captured`.
+
+        A sequence that fills the whole context is skipped, because a prefill also emits one token.
+        """
         context_length = self._models.stops.context_for(self._method.sampling)
         conversation = Conversation.model_validate(job.record(self.made_with))
-        # A masker turns a conversation into training sequences, and marks their answer tokens.
-        masker = masker_for(self._models.target, context_length)
-        sequences = masker.sequences(conversation)
+        # This splits a conversation into training sequences, each with a mask of its answer tokens.
+        answer_masker = masker_for(self._models.target, context_length)
+        sequences = answer_masker.sequences(conversation)
 
         # The last sequence goes first, while the engine's cache still holds nearly all of it.
         for sequence in reversed(sequences):
             if len(sequence.tokens) >= context_length:
-                continue  # The context has no room for the one token that a prefill emits.
+                continue
             prefilled = yield Request(sequence.tokens, _PREFILL_ONLY, inputs=sequence.inputs)
             sample = sequence.as_sample(job.location)
             captured.append((sample, shards.in_stored_type(prefilled.features, sample)))

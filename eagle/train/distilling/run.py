@@ -48,17 +48,17 @@ _log = logging.getLogger(__name__)
 class _Result(TypedDict):
     """A finished job in the form of JSON, which is how a rank sends it to rank 0."""
 
-    location: str
+    location: str  # This is the file and line of the job's prompt, for use in messages.
     num_turns: int
-    stop_reasons: list[str]
-    refusal: str | None
+    stop_reasons: list[str]  # There is one for each turn that was answered.
+    refusal: str | None  # This says why a turn got no answer, such as a prompt that is too long.
     record: dict[str, Any] | None  # This is the output's line, or None if there is no answer.
 
 
 def run_distillation(options: DistillOptions, models: Models | None = None) -> Counts | None:
     """Write the conversations, and return their counts on rank 0 and None on other ranks.
 
-    `models` is the target, if it is already loaded.
+    `models` holds the target, if it is already loaded.
     """
     path = options.output
     ranks = Ranks()
@@ -86,6 +86,7 @@ def run_distillation(options: DistillOptions, models: Models | None = None) -> C
 
 
 def _make_answerer(options: DistillOptions, models: Models | None, ranks: Ranks) -> Answerer:
+    # When a file is resumed, these are the settings with which its first conversation was written.
     earlier_settings = first_made_with(options.output)
     if options.client.server:
         with stage("contacting the server"):
@@ -149,13 +150,13 @@ def _pending_jobs(
         )
 
 
-def _result_of(job: Job, made_with: dict[str, Any]) -> _Result:
+def _result_of(job: Job, generation_settings: dict[str, Any]) -> _Result:
     return _Result(
         location=job.location,
         num_turns=len(job.script.turns),
         stop_reasons=job.stop_reasons,
         refusal=job.refusal,
-        record=job.record(made_with) if job.answers else None,
+        record=job.record(generation_settings) if job.answers else None,
     )
 
 
