@@ -33,7 +33,8 @@ def open_drafters(models: Models, options: DraftOptions) -> list[DrafterLoader]:
         require(ADAPTING_LOADER in names, "--adapt needs a head that `eagle train` can train")
     loaders = [_loader_class(name).open(name, models, options) for name in names]
 
-    # A drafter that starts with nothing learned cannot draft yet, so lookup drafts meanwhile.
+    # A drafter that learns from answers may have nothing to propose at first. The `lookup` drafter
+    # is added to fill that gap.
     if any(loader.starts_empty for loader in loaders) and "lookup" not in names:
         loaders.append(_loader_class("lookup").open("lookup", models, options))
     return loaders
@@ -47,6 +48,8 @@ def options_read(options: DraftOptions) -> set[str]:
 def _check_path_options(options: DraftOptions) -> None:
     """Refuse a path option that no drafter reads, or that two drafters would have to share."""
     read_options = options_read(options)
+    # With both paths given, `--drafter auto` picks the head, which does not read --drafter-path.
+    # The loop below would refuse that too, but this message says better what to change.
     if "ea_model_path" in read_options and "drafter_path" not in read_options:
         require(
             not (options.ea_model_path and options.drafter_path),

@@ -94,6 +94,9 @@ class Method:
         self.load()
         models = self.models
         max_prefixes = None if max_rows is None else _PREFIXES_PER_ROW * max_rows
+        # The engine runs each step inside this context. On a CPU, the context limits torch's
+        # threads to the cores that other processes leave free.
+        limit_threads = models.cores.share if models.hardware.shares_host_cores else nullcontext
         defaults: dict[str, Any] = {
             "target": models.decoder,
             "speculation": self.speculation,
@@ -104,7 +107,7 @@ class Method:
             "limits": replace(models.pool_limits, prefixes=max_prefixes),
             "graphs": models.graphs,
             "lock": models.lock,
-            "cores": models.cores.share if models.hardware.shares_host_cores else nullcontext,
+            "cores": limit_threads,
         }
         return Engine(max_rows=max_rows, **(defaults | settings))
 
@@ -304,8 +307,9 @@ class Method:
         num_drafters = len(self.loaders)
         check_sound(tree, num_drafters, self._child_selection, self.sampler)
         if self.rule.reads_q:  # q is the drafter's distribution, in the papers' notation.
+            is_fixed_tree = not tree.follows_timings
             require(
-                num_drafters == 1 and not tree.follows_timings,
+                num_drafters == 1 and is_fixed_tree,
                 f"--accept {self.sampling.accept} reads q, so it needs one drafter and a fixed "
                 "tree",
             )
@@ -313,6 +317,8 @@ class Method:
     def _fit_to_drafters(self, tree: TreePolicy) -> TreePolicy:
         """Cut `tree` to the levels that the drafters can draft, and refuse one that is too wide."""
         max_levels = max(loader.levels for loader in self.loaders)
+        # A tree that sizes itself from measured times treats `levels` only as an upper limit, so
+        # cutting it needs no warning.
         if tree.levels > max_levels and not tree.follows_timings:
             _log.warning(
                 "this head drafts %d levels at most, so the tree's %d are cut",

@@ -82,10 +82,13 @@ class AssistantLoader(DrafterLoader):
 
     @property
     def record(self) -> dict[str, Any]:
+        """The fields that identify the assistant in a run's answer file."""
+        sample_hash = self._files.fingerprint()  # This quick hash reads only a few of the weights.
+        all_weights_hash = self._files.digest()
         return {
             "ea_model_path": self._files.name,
-            "head_fingerprint": self._files.fingerprint(),
-            "head_weights": self._files.digest(),
+            "head_fingerprint": sample_hash,
+            "head_weights": all_weights_hash,
             "head_config": config_digest(self._files.config),
         }
 
@@ -99,8 +102,9 @@ class AssistantLoader(DrafterLoader):
         self._check_attention_heads(model, decoder)
 
         if placement.can_fuse:
-            # An assistant with `masked_embedding` scores only some tokens, by picking single rows
-            # of its output layer. That layer must then stay unpacked.
+            # Packing converts a layer's weights for the fast kernels, after which its rows cannot
+            # be indexed. An assistant with `masked_embedding` indexes the rows of its output layer,
+            # to score only some tokens. So that layer is left unpacked.
             unpacked_layer = model.lm_head if model.masked_embedding else None
             pack_layers(model, placement, unpacked_layer)
 
@@ -124,8 +128,8 @@ class Assistant(Drafter):
     """Gemma 4's assistant as a drafter. `model` is the assistant as transformers loads it."""
 
     joins = True  # New requests can join a running batch.
-    # To rank drafts, this share of the target's sampling noise is added to the assistant's logits.
-    # A head uses the same share, for the reason that `HeadDrafter` gives.
+    # The target samples by adding Gumbel noise to its logits. Drafts are ranked with this share of
+    # the same noise added. The full noise would pick unlikely tokens too often.
     noise_share = 0.75
 
     def __init__(self, model: Any, target: TunedDecoder) -> None:
@@ -148,6 +152,8 @@ class Assistant(Drafter):
         """Return the logits [rows, nodes, vocab] for the assistant's output `states`."""
         if self.model.masked_embedding is None:
             return self.model.lm_head(states)
+        # Despite its name, `masked_embedding` is a cheaper output layer. It scores only the tokens
+        # in the likeliest clusters of the vocabulary, and gives all other tokens one low logit.
         return self.model.masked_embedding(states, self.model.lm_head.weight)
 
 
@@ -169,8 +175,9 @@ class _AssistantDrafting(Drafting):
         self._cache = cache
 
     def advance(self, committed: Committed) -> None:
-        cached_counts = self._cache.resume(committed)
-        committed = committed.without_first(cached_counts)
+        # A prefix that a prompt shares with an earlier text is restored instead of recomputed.
+        num_restored_tokens = self._cache.resume(committed)
+        committed = committed.without_first(num_restored_tokens)
         self._store_keys_and_values(committed)
 
         hidden_size = self._drafter.model.backbone_hidden_size
@@ -209,10 +216,12 @@ class _AssistantDrafting(Drafting):
             widths += [width, width]
         parts = committed.keys_and_values.split(widths, 2)
 
-        for columns, attention in self._cache.extend(committed.counts):
+        # The cache grows a chunk at a time. `chunk` is a slice of the token axis, and `attention`
+        # writes to that chunk's place in the cache.
+        for chunk, attention in self._cache.extend(committed.counts):
             for layer, shape in enumerate(shapes):
-                keys = _split_heads(parts[2 * layer][:, columns], shape)
-                values = _split_heads(parts[2 * layer + 1][:, columns], shape)
+                keys = _split_heads(parts[2 * layer][:, chunk], shape)
+                values = _split_heads(parts[2 * layer + 1][:, chunk], shape)
                 attention.write(layer, keys, values)
 
     def _start_tree(self, root_inputs: Tensor) -> None:
@@ -256,6 +265,7 @@ class _AssistantDrafting(Drafting):
         """Run the assistant on one level's `inputs` [rows, nodes, 2 * hidden size]."""
         model = self._drafter.model
         root_positions = self._cache.lengths[:, None]
+        # cuDNN's attention is slow to plan each new shape, and the shapes here keep changing.
         with without_cudnn():
             output = model.model(
                 inputs_embeds=model.pre_projection(inputs),

@@ -74,6 +74,7 @@ class HeadLoader(DrafterLoader):
 
     @property
     def record(self) -> dict[str, Any]:
+        """The fields that identify the head in a run's answer file."""
         is_bundled = self.head.name == str(BUNDLED_HEAD)
         record = {
             "ea_model_path": "bundled" if is_bundled else self.head.name,
@@ -211,9 +212,9 @@ def load_head(
         numbers_per_token = AttentionLayers.of(attention_shape).numbers_per_token
         models.add_drafter_cache(drafter.pages, numbers_per_token * placement.dtype.itemsize)
 
-    # The kernels that grow trees check themselves. If they fail, record the fallback to slower code
-    # (a "step down"). The call that follows gives the drafter the kernels that passed.
-    _, fallbacks = placement.backend.checked_tree_ops(grow_trial_tree)
+    # Test the kernels that grow trees, and record any fallback to slower code (a "step down").
+    # The result is cached. `attach_to_target` asks for it again, and gives the drafter the kernels.
+    _tree_ops, fallbacks = placement.backend.checked_tree_ops(grow_trial_tree)
     models.drafter_step_downs += fallbacks
     return attach_to_target(decoder, drafter, placement)
 

@@ -193,6 +193,7 @@ class ClassLoader(DrafterLoader):
 
     @property
     def record(self) -> dict[str, Any]:
+        """The fields that identify a plug-in's files in a run's answer file."""
         return {} if self._is_built_in else {"drafter_path": self._drafter_path}
 
     def load(self) -> Drafter:

@@ -64,7 +64,8 @@ class Memory(Drafter, Learner):
     joins = True  # New requests can join a running batch.
 
     def __init__(self, max_tokens: int) -> None:
-        # A `Learner` tells the engine which drafter to use. The memory is its own drafter.
+        # This class is both a `Learner` and a `Drafter`. A learner's `in_use` tells the engine
+        # which drafter to run, so here it points to the memory itself.
         self.in_use = InUse(drafter=self)
         self.num_tokens = 0
         self._max_tokens = max_tokens

@@ -67,6 +67,8 @@ class ModelLoader(DrafterLoader):
 
     @property
     def record(self) -> dict[str, Any]:
+        """The fields that identify the draft model in a run's answer file."""
+        # The draft model is opened as a `Target`, so the keys of its hashes start with "target_".
         identity = self.model.identity
         return {
             "drafter_path": self._path,
@@ -139,16 +141,18 @@ class ModelDrafting(Drafting):
 
     def advance(self, committed: Committed) -> None:
         self._engine_device = committed.tokens.device
-        # The cache ends with the old root, so the new tokens are the ones that follow it.
+        # The cache ends with the previous round's root. The new tokens are those after that root.
         rows = zip(committed.next_tokens.tolist(), committed.counts, strict=True)
         new_tokens = [tokens[:count] for tokens, count in rows]
 
         if self._has_read_prompts:
-            self._prefill(self._commit_accepted_drafts(new_tokens))
+            uncached_tokens = self._commit_accepted_drafts(new_tokens)
+            self._prefill(uncached_tokens)
         else:
             # The first call brings the prompts. If the requests have inputs, it also brings each
             # row's source text or recording, in `committed.encoded`.
-            self._prefill(self._uncached_prompts(committed, new_tokens), inputs=committed.encoded)
+            uncached_tokens = self._uncached_prompts(committed, new_tokens)
+            self._prefill(uncached_tokens, inputs=committed.encoded)
             self._has_read_prompts = True
 
     def guess(self) -> Guess:
@@ -158,7 +162,8 @@ class ModelDrafting(Drafting):
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._mask = self._mask.below(parents.to(self._decoder.device), len(self._levels))
         self._levels.append(_Level(parents, tokens))
-        batch = ForwardBatch(tokens=self._as_input(tokens), cache=self._cache, mask=self._mask)
+        known_tokens = self._replace_unknown_ids(tokens).to(self._decoder.device)
+        batch = ForwardBatch(tokens=known_tokens, cache=self._cache, mask=self._mask)
         self._logits = self._decoder.forward(batch).logits
 
     def join(self, other: Self) -> None:
@@ -215,9 +220,12 @@ class ModelDrafting(Drafting):
         return slots
 
     def _prefill(self, texts: list[list[int]], inputs: Sequence[EncodedInputs] = ()) -> None:
-        """Append each row's tokens to the cache, and start a new tree below the last of them."""
+        """Append each row's tokens to the cache, and start a new tree below the last of them.
+
+        `inputs` holds each row's source text or recording, for a model that reads one.
+        """
         batch = ForwardBatch(
-            tokens=self._as_input(padded(texts, self._decoder.device)),
+            tokens=self._replace_unknown_ids(padded(texts, self._decoder.device)),
             cache=self._cache,
             counts=[len(text) for text in texts],
             inputs=inputs,
@@ -230,13 +238,13 @@ class ModelDrafting(Drafting):
         self._levels = []
         self._mask = TreeMask.empty(len(root_logits), self._decoder.device)
 
-    def _as_input(self, tokens: Tensor) -> Tensor:
-        """Move tokens to the draft model's device. An id outside its vocabulary becomes 0.
+    def _replace_unknown_ids(self, tokens: Tensor) -> Tensor:
+        """Return `tokens` with 0 in place of each id that is outside the shared vocabulary.
 
         The draft model then reads a wrong token, which can lower acceptance but cannot change the
         output.
         """
-        return torch.where(tokens < self._shared_vocab_size, tokens, 0).to(self._decoder.device)
+        return torch.where(tokens < self._shared_vocab_size, tokens, 0)
 
 
 def _has_another_tokenizer(target: Target, draft: Target) -> bool:

@@ -8,6 +8,7 @@ short answer, and the reading whose drafts best match the target's distribution 
 """
 
 import logging
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -78,6 +79,7 @@ def best_reading(
 def _describe(head: StoredHead, models: Models) -> str:
     """Describe a reading for the log: its taps, and any other settings that it changes."""
     taps = list(head.config.taps_in(models.target.shape))
+    # Config formats keep the taps under different keys, so that entry is recognized by its value.
     other_settings = [f"{key} {value}" for key, value in head.reading.items() if value != taps]
     return ", ".join([f"taps {taps}", *other_settings])
 
@@ -92,8 +94,8 @@ def _sample_text(models: Models) -> tuple[TokenPrompt, list[int]]:
     prompt = target.short_prompt(TokenPrompt([arbitrary_token]), tokens=1)
     if target.has_tokenizer and not target.needs_inputs and target.chat.tokenizer.chat_template:
         question = target.chat.prompt([{"role": "user", "content": _QUESTION}])
-        # The prompt takes at most a quarter of the context, which leaves room for the answer.
-        prompt = TokenPrompt(question.tokens[-context_length // 4 :])
+        max_prompt_tokens = math.ceil(context_length / 4)  # This leaves room for the answer.
+        prompt = TokenPrompt(question.tokens[-max_prompt_tokens:])
 
     engine = Engine(models.decoder, speculation=None, rule=ExactRule(), stops=Stops(context_length))
     (answer,) = engine.generate([Request.of(prompt, _SAMPLING)])

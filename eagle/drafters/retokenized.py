@@ -90,10 +90,10 @@ class RetokenizedDrafter(Drafter):
         self.vocabulary = frozenset(target_id_of.values())
 
         # Several draft tokens may map to one target token. `_target_ids` lists the distinct target
-        # tokens, and the draft token `_draft_ids[i]` maps to `_target_ids[_columns[i]]`.
-        self._draft_ids = to_device(list(target_id_of), decoder.device)
+        # tokens. `_index_in_target_ids` says where each translatable draft token's match is in it.
+        self._translatable_draft_ids = to_device(list(target_id_of), decoder.device)
         mapped_ids = to_device(list(target_id_of.values()), decoder.device)
-        self._target_ids, self._columns = mapped_ids.unique(return_inverse=True)
+        self._target_ids, self._index_in_target_ids = mapped_ids.unique(return_inverse=True)
 
     def start(self, rows: int, capacity: int) -> Drafting:
         return _RetokenizedDrafting(self, rows)
@@ -101,9 +101,10 @@ class RetokenizedDrafter(Drafter):
     def translate_logits(self, logits: Tensor, device: torch.device) -> Guess:
         """Turn the draft model's logits [rows, nodes, vocab] into a guess of target tokens."""
         rows, nodes, _ = logits.shape
-        draft_probs = logits.float().softmax(-1).index_select(2, self._draft_ids)
+        draft_probs = logits.float().softmax(-1).index_select(2, self._translatable_draft_ids)
+        # Each target token gets the summed probability of the draft tokens that map to it.
         target_probs = draft_probs.new_zeros(rows, nodes, len(self._target_ids))
-        target_probs.index_add_(2, self._columns, draft_probs)
+        target_probs.index_add_(2, self._index_in_target_ids, draft_probs)
         return Guess(target_probs.log().to(device), self._target_ids.to(device))
 
     def to_draft_tokens(self, fragments: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -229,8 +230,9 @@ class _RetokenizedDrafting(Drafting):
         pieces = [row.pending + word for row, word in zip(self._rows, words, strict=True)]
 
         rows = len(self._rows)
+        # A root has no parent, but `_run_pieces` needs one. The mask of an empty tree has a single
+        # node, number 0, which sees only the cached text. That node stands in as the parent.
         self._mask = TreeMask.empty(rows, self._decoder.device)
-        # A root has no parent. Index 0 of the empty mask lets it see only the cached text.
         parents = torch.zeros(rows, 1, dtype=torch.long, device=self._decoder.device)
         self._run_pieces(parents, pieces)
 

@@ -252,7 +252,8 @@ class Head(nn.Module, ABC):
     def project(self, features: Tensor) -> Tensor:
         """Turn features `[..., (taps + 1) * hidden]` into the state that level 0 starts from.
 
-        `StepHead` and the EAGLE heads call this method. By default the state is the features.
+        The features hold one hidden state for each tap, and then the target's last hidden state.
+        `StepHead` and the EAGLE heads call this method. By default it returns `features` unchanged.
         """
         return features
 
@@ -336,7 +337,7 @@ class Head(nn.Module, ABC):
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
         """Return a scale factor for each layer whose inputs or outputs are far from magnitude 1.
 
-        Each key is a layer's path in the module, such as `"fc"`, and its factor must broadcast
+        Each key is a layer's attribute path in the head, such as `"fc"`. Its factor must broadcast
         to that layer's `weight`. New weights are multiplied by the factor, and the optimizer
         trains the weight divided by it. One learning rate then suits every channel.
         """
@@ -421,8 +422,8 @@ class Head(nn.Module, ABC):
     def file_tensors(cls, config: Any, weights: Tensors, vocabulary: Tensor) -> Tensors:
         """Return the tensors to write to model.safetensors, under their names in that file.
 
-        `weights` is keyed by the tensors' names in the module, and `vocabulary` holds the target id
-        of each logit.
+        `weights` is keyed by the tensors' names in the head's `nn.Module`. `vocabulary` holds the
+        target id of each logit.
         """
         tensors = dict(weights)
         if config.draft_vocab_size < config.vocab_size:
@@ -472,10 +473,10 @@ class HeadDrafter(Drafter):
     attention: Attention = CachedAttention
     """The implementation of attention over a key-value cache, for the built-in heads."""
     noise_share: float = 0.75
-    """The share of the target's sampling noise that is added to the head's logits to rank drafts.
+    """The share of the target's Gumbel noise that is added to the head's logits to rank drafts.
 
-    A head's distribution has a heavier tail than the target's. With the full noise, the head
-    would pick tokens from that tail too often.
+    The target samples by adding that noise to its own logits. A head's distribution has a heavier
+    tail than the target's. With the full noise, the head would pick from that tail too often.
     """
     pages: ModelPages = field(default_factory=ModelPages)
     """The memory from which a built-in head's key-value cache takes its pages."""
@@ -500,7 +501,8 @@ class HeadDrafter(Drafter):
         """
         output_layer = of_level(self.output_layers, level)
         logits = soft_capped(output_layer(readout), self.head.config.soft_cap)
-        return Guess(logits.log_softmax(-1, dtype=torch.float32), self.ids)
+        token_id_of_each_logit = self.ids
+        return Guess(logits.log_softmax(-1, dtype=torch.float32), token_id_of_each_logit)
 
 
 def of_level(layers: Sequence[Any] | nn.ModuleList | Tensor, level: int) -> Any:

@@ -20,7 +20,7 @@ _PARENT_FOLDERS = re.compile(
         ^(?:[^/\\=]*[/\\])+       # The folders of a path that begins the text,
       | (?<=['"])[^'"]*[/\\]      # or of a path in quotes, such as a plug-in's argument,
     )
-    (?=[^/\\])                    # provided that a last name follows them.
+    (?=[^/\\])                    # provided that a file or folder name follows them.
     """,
     re.VERBOSE,
 )

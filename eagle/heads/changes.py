@@ -12,8 +12,8 @@ _LAYER_KEYS = (*_ROPE_KEYS, "layer_types", "sliding_window")
 def with_changes(fields: Fields, changes: Fields, rope: Fields | None) -> Fields:
     """Return the config `fields` with `changes` applied. `rope` is the head's present RoPE.
 
-    Block heads and MTP heads keep the config of their layers in a nested object. A change to a key
-    of that object is made there, not at the top level.
+    DFlash, DSpark and MTP heads keep the config of their layers in a nested object. A change to a
+    key of that object is made there, not at the top level.
     """
     changes = dict(changes)
     if rope and any(key in changes for key in _ROPE_KEYS):
@@ -39,11 +39,14 @@ def with_changes(fields: Fields, changes: Fields, rope: Fields | None) -> Fields
 
 
 def _all_rope_keys(changes: Fields, rope: Fields) -> Fields:
-    """Return a value for each of `_ROPE_KEYS`, all describing `rope` with `changes` applied."""
+    """Return a value for each of `_ROPE_KEYS`, all describing `rope` with `changes` applied.
+
+    `rope` is transformers' `rope_parameters`: the keys of `rope_scaling`, plus `rope_theta`.
+    """
     if isinstance(changes.get("rope_parameters"), dict):
         rope = changes["rope_parameters"]
 
-    scaling = changes.get("rope_scaling", rope)
+    scaling = changes.get("rope_scaling", rope)  # By default, `rope` keeps its present scaling.
     if not scaling:
         scaling = {}
     if not isinstance(scaling, dict):

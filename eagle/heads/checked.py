@@ -20,7 +20,8 @@ _MAX_LEVELS = 2
 def check_network(head: Head, tap_count: int) -> None:
     """Raise an `EagleError` if the head's output layers or readouts have the wrong shape.
 
-    `head` must be in float32 on the CPU.
+    `head` must be in float32 on the CPU. `tap_count` is the number of the target's inner layers
+    whose hidden states the head reads.
     """
     name = type(head).__name__
     config = head.config
@@ -34,7 +35,8 @@ def check_network(head: Head, tap_count: int) -> None:
 
     tokens = torch.zeros(_ROWS, _COLUMNS, dtype=torch.long)
     embeddings = torch.ones(_ROWS, _COLUMNS, config.embedding_size)
-    features = torch.ones(_ROWS, _COLUMNS, (1 + tap_count) * config.target_hidden_size)
+    states_per_token = tap_count + 1  # The features also hold the target's last hidden state.
+    features = torch.ones(_ROWS, _COLUMNS, states_per_token * config.target_hidden_size)
     levels = min(config.levels, _MAX_LEVELS) if config.levels else _MAX_LEVELS
     readouts = list(head.unroll(tokens, embeddings, features, levels))
 
@@ -51,7 +53,8 @@ def check_network(head: Head, tap_count: int) -> None:
 def _readout_width(head: Head, level: int) -> int:
     """Return the width that the head's output must have at `level`.
 
-    That is the input width of the output layer, plus that of `bias_weight` if the head has one.
+    The output starts with the vector that the output layer reads. Some heads append extra channels,
+    which their matrix `bias_weight` turns into a bias on the logits.
     """
     width = head.config.target_hidden_size
     output_layers = head.output_layers()

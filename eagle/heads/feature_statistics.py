@@ -32,7 +32,7 @@ class FeatureStatistics:
     @property
     def std(self) -> Tensor:
         """The standard deviation of each channel of `features`. It is safe to divide by."""
-        return _bounded_below(self.features.std(0, correction=0), self.features)
+        return self.features.std(0, correction=0).maximum(_smallest_safe_scale(self.features))
 
     def last_state_rms(self, hidden_size: int) -> Tensor:
         """Return the root mean square `[hidden_size]` of each channel of the last hidden state."""
@@ -41,10 +41,10 @@ class FeatureStatistics:
 
 def channel_rms(values: Tensor) -> Tensor:
     """Return the root mean square [width] of each channel of `values` [tokens, width]."""
-    return _bounded_below(values.square().mean(0).sqrt(), values)
+    rms = values.square().mean(0).sqrt()
+    return rms.maximum(_smallest_safe_scale(values))
 
 
-def _bounded_below(scales: Tensor, values: Tensor) -> Tensor:
-    """Return `scales`, one for each channel of `values`, with a floor that is safe to divide by."""
-    lower_bound = (_MIN_SHARE_OF_MEDIAN * values.abs().median()).clamp(min=_MIN_SCALE)
-    return scales.maximum(lower_bound)
+def _smallest_safe_scale(values: Tensor) -> Tensor:
+    """Return the lower bound on the scale of a channel of `values`. It is safe to divide by."""
+    return (_MIN_SHARE_OF_MEDIAN * values.abs().median()).clamp(min=_MIN_SCALE)

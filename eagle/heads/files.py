@@ -32,7 +32,7 @@ class HeadFiles(NamedTuple):
     fields: Fields
     """The contents of config.json."""
     weights: Tensors
-    """The weights, by their names in the module. `Head.file_tensors` renames them for the file."""
+    """The weights, named as in the `nn.Module`. `Head.file_tensors` renames them for the file."""
     vocabulary: Tensor | None
     """The target id of each of the head's logits, ascending. None means the whole vocabulary."""
 

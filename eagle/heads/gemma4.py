@@ -21,7 +21,7 @@ from eagle.nn.rope import Rotation
 class _Gemma4Attention(nn.Module):
     """The attention of layer `index`, whose input has `in_features` channels."""
 
-    ops = PLAIN_OPS
+    ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.
 
     def __init__(self, shape: Architecture, index: int, in_features: int) -> None:
         super().__init__()

@@ -137,7 +137,8 @@ class HeadKind:
         values = {}
         for name, default in self._plugin_defaults.items():
             if default is dataclasses.MISSING:
-                continue  # The caller keeps `fields`, so any value that is there is not lost.
+                # The caller merges the result into `fields`, so a value in `fields` still applies.
+                continue
             # The value for `taps` is what `_resolve_taps` falls back on if --taps is not given. So
             # it must be the default of the plug-in's `Config`, even if `fields` has another.
             values[name] = default if name == "taps" else fields.get(name, default)
@@ -151,11 +152,12 @@ class HeadKind:
         If --taps was given and names different layers, raise an error.
         """
         requested_taps = options.get("taps")
-        trial_taps = requested_taps if requested_taps else default_taps
-        trial_fields = self.cls.new_fields(target, **(options | {"taps": trial_taps}))
-        trial_config = self.parse_config(trial_fields | plugin_values, self.name)
+        # `taps_in` is a method of the config, so a provisional config must be built first.
+        provisional_taps = requested_taps if requested_taps else default_taps
+        provisional_fields = self.cls.new_fields(target, **(options | {"taps": provisional_taps}))
+        provisional_config = self.parse_config(provisional_fields | plugin_values, self.name)
 
-        taps = trial_config.taps_in(target)
+        taps = provisional_config.taps_in(target)
         require(
             not requested_taps or tuple(requested_taps) == tuple(taps),
             f"--head {self.name} reads the taps {list(taps)}, whatever --taps says",

@@ -110,9 +110,10 @@ class MlpHead(StepHead):
         # In the published formula, each level multiplies the state by `state_weight`. That weight
         # is chosen so that half of the last level's variance still comes from the target.
         state_weight = 0.5 ** (0.5 / config.levels)
-        # The token supplies the rest of the variance. Its embedding starts with a variance of
-        # 1 / width, which `width / 2` raises to the 1/2 of a normalized input state.
-        published_token_weight = math.sqrt((1 - state_weight**2) * width / 2)
+        token_share_of_variance = 1 - state_weight**2
+        # An embedding starts with a variance of 1 / width, whereas `project` normalizes the state
+        # to a variance of 1/2. The factor `width / 2` makes the two variances equal.
+        published_token_weight = math.sqrt(token_share_of_variance * width / 2)
         # The norm cancels any common factor. So here the state is left unscaled, and the token's
         # weight is divided by `state_weight` instead.
         self._token_weight = published_token_weight / state_weight

@@ -80,6 +80,7 @@ class StepHead(PackedHead):
             if level > 0:
                 state = state.roll(1, dims=1)  # Each draft moves on to the next position.
             state = self(tokens, embeddings, state, level)
+            # `tokens` is [rows, n], where n counts the drafts. Each draft must get one vector.
             require(
                 isinstance(state, Tensor) and state.shape[:-1] == tokens.shape,
                 f"{type(self).__name__}: forward() returned {describe(state)}, but it must return "

@@ -9,8 +9,9 @@ are ambiguous, and each possible meaning of such a config is called a *reading*.
 the target's layers whose hidden states it reads.
 
 A head may draft only some of the target's tokens, its *draft vocabulary*. Two tensors of its file
-then say which. `d2t` (draft to target, named by `OFFSETS`) holds the offset from each draft id to
-its target id. `t2d` (named by `MEMBERS`) is a mask of the target ids that the head can draft.
+then say which. `d2t` (draft to target) holds the offset from each draft id to its target id. `t2d`
+is a mask of the target ids that the head can draft. The constants `OFFSETS` and `MEMBERS` are the
+strings "d2t" and "t2d".
 """
 
 import copy
@@ -48,8 +49,8 @@ FORMAT_VERSION = 1
 BUNDLED_HEAD = Path(__file__).parent / "bundled" / "smollm2-135m-instruct"
 
 # The engine may limit a head's context to the length of the texts that the head was trained on.
-# That length counts as at least this many tokens. With a shorter limit, the lost context would
-# lower acceptance more than the unfamiliar length does.
+# The limit is never below this many tokens. Cutting the context further would lower acceptance more
+# than running on longer texts than in training does.
 _MIN_TRAINED_LENGTH = 512
 _log = logging.getLogger(__name__)
 
@@ -98,7 +99,9 @@ class StoredHead:
         stored_fields = read_config(self._folder / "config.json")
         self.provenance = _checked_provenance(stored_fields, name)
         self.target_fingerprint = self.provenance.get("target_fingerprint")
-        self._config_digest = config_digest(stored_fields | {OWN_KEY: None})
+        # The provenance does not affect what the head computes, so the hash leaves it out.
+        fields_without_provenance = stored_fields | {OWN_KEY: None}
+        self._config_digest = config_digest(fields_without_provenance)
 
         folder = Folder(name, stored_fields, Checkpoint(self._folder), taps, target)
         self._config_name = folder.config_name
@@ -147,10 +150,14 @@ class StoredHead:
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        """The hashes by which a resumed run knows that the head is the same."""
+        """The hashes by which a resumed run knows that the head is the same.
+
+        `head_fingerprint` hashes only each tensor's first row. `head_weights` hashes every weight.
+        """
+        tensors_in_other_files = self._layout.tensors.values()
         return {
             "head_fingerprint": self._checkpoint.fingerprint(),
-            "head_weights": self._checkpoint.digest(*self._layout.tensors.values()),
+            "head_weights": self._checkpoint.digest(*tensors_in_other_files),
             "head_config": self._config_digest,
         }
 
@@ -164,7 +171,7 @@ class StoredHead:
         """
         if not self._layout.readings:
             return [self]
-        candidates = [self._read_as(changes) for changes in [{}, *self._layout.readings]]
+        candidates = [self._read_as(reading) for reading in [{}, *self._layout.readings]]
         return [head for head in candidates if head is not None]
 
     def changed(self, changes: Fields) -> "StoredHead":
@@ -192,19 +199,19 @@ class StoredHead:
     # Reading the weights.
 
     def load(self, placement: Placement) -> Head:
-        """Return the head's module with its weights, frozen and ready to draft."""
+        """Return the head's `nn.Module` with its weights, frozen and ready to draft."""
         head = self.kind.empty(self.config)
         load_frozen(head, self._read_tensor, placement, pack=head.packs_linear_layers)
         return head.eval()
 
     def weights(self) -> Tensors:
-        """Read all the tensors of the head's module, under the module's names."""
+        """Read all the head's tensors, named as in its `nn.Module` and not as in the file."""
         return {name: self._read_tensor(name) for name in self._module_shapes}
 
     def embeddings(self) -> Tensor | None:
         """Read the embeddings that the file holds to replace the target's, if it has any.
 
-        A table that is a part of the head's own module does not count.
+        A table that is a part of the head's `nn.Module` does not count.
         """
         if EMBEDDINGS not in self._layout.names or EMBEDDINGS in self._module_shapes:
             return None
@@ -232,7 +239,7 @@ class StoredHead:
         )
 
     def _read_tensor(self, name: str) -> Tensor:
-        """Read the tensor that our module calls `name`, converted as the layout says."""
+        """Read the tensor `name` of the head's `nn.Module`, converted as the layout says."""
         layout = self._layout
         if name in layout.tensors:
             return layout.tensors[name]
@@ -274,11 +281,12 @@ class StoredHead:
         """Parse the config under its default reading, or else under the first valid alternative.
 
         The default reading can be invalid, for example if it names a layer that the target lacks.
+        Each alternative is a dict of the config keys that it changes.
         """
         try:
             self._parse(self._layout.fields)
         except EagleError:
-            candidates = (self._read_as(changes) for changes in self._layout.readings)
+            candidates = (self._read_as(reading) for reading in self._layout.readings)
             valid = next((head for head in candidates if head is not None), None)
             if valid is None:
                 raise
@@ -286,7 +294,9 @@ class StoredHead:
 
             # The valid reading is now the default. Keep only the alternatives that differ from it.
             remaining = [
-                changes for changes in self._layout.readings if self.fields | changes != self.fields
+                reading
+                for reading in self._layout.readings
+                if (self.fields | reading) != self.fields
             ]
             self._layout = replace(self._layout, readings=remaining)
 
@@ -346,7 +356,7 @@ class StoredHead:
         return has_draft_vocabulary and self._layout.vocabulary is None
 
     def _check_tensors(self) -> None:
-        """Note the shapes of the module's tensors, and refuse a file that does not match them."""
+        """Note the shapes of the tensors that the head needs, and refuse a file that differs."""
         empty_head = self.kind.empty(self.config)
         self._module_shapes = stored_shapes(empty_head)
         check_shapes(self._expected_shapes(), self._shapes_as_read(), self.name)
@@ -420,7 +430,7 @@ def _recognize(
     plugin = _requested_plugin(folder, stored_plugin, kind_name)
 
     # A plug-in that extends a built-in kind is stored in that kind's layout. Any other plug-in is
-    # stored under its module's own names.
+    # stored with the tensor names of its `nn.Module`.
     if plugin is not None and not any(plugin.extends(name) for name in registry.REGISTRY["head"]):
         folder.refuse_taps()
         names = {name: name for name in folder.checkpoint.shapes}
@@ -474,7 +484,7 @@ def head_path(name: str) -> str:
 
 
 def plugin_of(name: str) -> object:
-    """Return the plug-in class that a head's config names, as `module:Class`, or None."""
+    """Return the string `module:Class` by which a head's config names its plug-in, or None."""
     provenance = read_config(locate(name) / "config.json").get(OWN_KEY)
     return provenance.get("head") if isinstance(provenance, dict) else None
 
@@ -492,7 +502,7 @@ def save_head(
     vocabulary: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Write a head's module to `folder`, with the config `fields` and a record of `provenance`.
+    """Write `head` to `folder`, with the config `fields` and a record of `provenance`.
 
     `vocabulary` holds the target id of each logit, if the head has a draft vocabulary.
     """

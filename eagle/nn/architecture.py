@@ -65,9 +65,9 @@ class Architecture:
     logit_factor: float = 1.0
     """The factor by which a target multiplies its logits, as Granite does."""
     family: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-    """The config of the target's text model, if the sizes here only approximate its layers.
+    """transformers' config of the target's text model, from which an MTP head builds its layer.
 
-    It is set only for a decoder-only target.
+    It is None for a target that runs on our own Llama-style layers, or that is not decoder-only.
     """
     is_gemma4: bool = False
     """Whether a head's layers follow Gemma 4's design. A target never sets this."""

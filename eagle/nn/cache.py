@@ -123,7 +123,7 @@ class KVCache(SlotCache):
         Each item is a slice of the text's token axis, and the attention for that chunk. Asking for
         the next item commits the chunk, so the caller must run its model on the chunk first.
         """
-        return ((columns, self.attention(mask)) for columns, mask in self.chunks(counts))
+        return ((chunk, self.attention(mask)) for chunk, mask in self.chunks(counts))
 
 
 class CachedAttention:

@@ -52,7 +52,8 @@ _UNPICKLING_ERRORS = (
     LookupError,
     ValueError,
 )
-MASK_EMBEDDING = "mask_embedding.pt"  # A block head may keep its mask's embedding in this file.
+# A head that drafts from mask tokens, such as DFlash, may keep that token's embedding in this file.
+MASK_EMBEDDING = "mask_embedding.pt"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # A folder's weights are in the first of these files that it has. An index names the shards.

@@ -34,14 +34,14 @@ class Attend(Protocol):
         tokens are added, from the cache in decoding and from the text in training.
 
         The scores are divided by the square root of `head_dim`. No position embedding is applied,
-        so rotate `query` and `key` by `positions` first.
+        so the caller must first apply RoPE to `query` and `key`, at `self.positions`.
         """
 
 
 class SelfAttention(nn.Module):
     """Grouped-query attention with RoPE, between its input and output projections."""
 
-    ops = PLAIN_OPS
+    ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.
 
     def __init__(self, shape: Architecture, index: int, in_features: int | None = None) -> None:
         """Build the attention of layer `index`. The input's width is by default the hidden size."""
@@ -83,7 +83,7 @@ class SelfAttention(nn.Module):
 class GatedMlp(nn.Module):
     """The SwiGLU feed-forward network. One product computes its gate and up projections."""
 
-    ops = PLAIN_OPS
+    ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class GatedMlp(nn.Module):
 class DecoderLayer(nn.Module):
     """Attention and then a feed-forward network, each with a norm before it and a residual sum."""
 
-    ops = PLAIN_OPS
+    ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.
 
     def __init__(self, shape: Architecture, index: int, *, input_norm: bool = True) -> None:
         super().__init__()

@@ -119,12 +119,14 @@ def parse_block_config(keys: BlockKeys, fields: Fields, source: object) -> Block
     """Return the config that a config.json's `fields` describe, given its checked `keys`."""
     sizes = _parse_layers(keys.transformer_layer_config, fields.get("draft_vocab_size"), source)
     shape = sizes.shape
+    # Each mask token's slot drafts one level. With `sample_from_anchor`, the root's slot does too.
     levels = keys.block_size if keys.sample_from_anchor else keys.block_size - 1
 
     require(
         0 <= keys.mask_token_id < shape.vocab_size,
         f"{source}: mask_token_id must be a token of the vocabulary",
     )
+    # A block head's layers must be as wide as the target's.
     require(
         fields.get("target_hidden_size") in (None, shape.hidden_size),
         f"{source} has a target_hidden_size other than its own, which no block head here applies",
@@ -175,6 +177,7 @@ def _is_layer_causal(keys: BlockKeys, window: int | None) -> bool:
     """Return whether a layer with this sliding window is causal within the block."""
     if keys.is_causal is not None:
         return keys.is_causal
+    # Without `is_causal`, z-lab's convention applies: only sliding-window layers are causal.
     return window is not None and not keys.sliding_window_non_causal
 
 

@@ -59,11 +59,11 @@ class DFlashHead(PackedHead):
     Config: ClassVar[type[HeadConfig]] = BlockConfig
     drafter_name = "dflash"
     feature_weight = None  # The head does not predict hidden states, so it has no loss on them.
-    always_trains_output_layers = False
+    always_trains_output_layers = False  # The output layer is trained only with --train-lm-head.
     packs_linear_layers = True
     capturable = True  # A CUDA graph can replay the head's drafting.
     draws_anchors = True  # Training runs blocks only at some random positions, called anchors.
-    ops = PLAIN_OPS
+    ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.
 
     method: ClassVar[str] = "dflash"
     """The `speculators_model_type` that config.json gives for this kind of head."""
@@ -217,6 +217,11 @@ class DFlashHead(PackedHead):
         return BlockDrafting(self, drafter, cache)
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
+        """Return the factor on `fc`'s initial weights and on their updates in training.
+
+        The target's channels differ widely in magnitude. Dividing by each channel's root mean
+        square lets one learning rate suit them all.
+        """
         # The features end with the target's last hidden state, which `fc` does not read.
         tap_states = statistics.features[:, : -self.config.target_hidden_size]
         return {"fc": 1 / channel_rms(tap_states)}
@@ -308,10 +313,14 @@ class BlockDrafting(StaticDrafting):
 
     def advance(self, committed: Committed) -> None:
         """Add the committed tokens to the context, and note each row's new root."""
-        num_cached_tokens = self.cache.resume(committed)
-        uncached = committed.without_first(num_cached_tokens)
-        for columns, attend in self.cache.extend(uncached.counts):
-            self._write_context(uncached.features[:, columns], attend)
+        # A prefix that a prompt shares with an earlier text is restored instead of recomputed.
+        num_restored_tokens = self.cache.resume(committed)
+        uncached = committed.without_first(num_restored_tokens)
+
+        # The cache grows a chunk at a time. `chunk` is a slice of the token axis. `attention` knows
+        # that chunk's positions, and writes to its place in the cache.
+        for chunk, attention in self.cache.extend(uncached.counts):
+            self._write_context(uncached.features[:, chunk], attention)
 
         roots = last_of(uncached.next_tokens, uncached.counts)
         self.start_at(roots[..., None])
@@ -381,11 +390,11 @@ class BlockDrafting(StaticDrafting):
     def save(self, row: int) -> object:
         return self.cache.save(row)
 
-    def _write_context(self, features: Tensor, attend: CachedAttention) -> None:
+    def _write_context(self, features: Tensor, attention: CachedAttention) -> None:
         """Compute every layer's keys and values for `features`, and store them in the cache."""
-        context = self._head.context(features, attend.positions)
+        context = self._head.context(features, attention.positions)
         for layer, (key, value) in enumerate(context):
-            attend.write(layer, key, value)
+            attention.write(layer, key, value)
 
     def _run_block(self) -> _DraftedBlock:
         """Run each row's block, and set the roots' path states."""

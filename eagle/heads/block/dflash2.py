@@ -74,8 +74,12 @@ class _Convolution(nn.Module):
         self.kernel_projection = nn.Linear(hidden_size, num_corrections, bias=False)
 
     def forward(self, hidden: Tensor, sublayer: Sublayer) -> Tensor:
-        """Run `sublayer` between the two convolutions, whose kernels both depend on `hidden`."""
+        """Run `sublayer` between the two convolutions, whose kernels both depend on `hidden`.
+
+        `hidden` and the result are [rows, slots, hidden].
+        """
         corrections = self.kernel_projection(hidden).repeat_interleave(self._group_size, -1)
+        # `kernels` is [rows, slots, 2, kernel_size, hidden]. Axis 2 picks one of the convolutions.
         kernels = self.base_kernel + corrections.unflatten(-1, self.base_kernel.shape)
         input_kernels, output_kernels = kernels.unbind(2)
 

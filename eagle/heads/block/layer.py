@@ -23,7 +23,7 @@ Sublayer = Callable[[Tensor], Tensor]
 class BlockAttention(nn.Module):
     """The attention of layer `index`, with normalized queries and keys."""
 
-    ops = PLAIN_OPS
+    ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.
 
     def __init__(self, shape: Architecture, index: int) -> None:
         super().__init__()

@@ -85,11 +85,12 @@ class EagleHead(PackedHead):
         attend = UnrolledAttention(packing, all_columns, self.config.shape.windows, tokens.device)
 
         for level in range(levels):
+            columns = attend.columns  # Each draft has reached its start column plus `level`.
             # A draft may run past the end of its text. No loss reads what it guesses there.
-            level_embeddings = embeddings[attend.columns.clamp(max=num_columns - 1)]
+            level_embeddings = embeddings[columns.clamp(max=num_columns - 1)]
             # This calls `forward`, with gradient checkpointing if that is turned on.
             state = packing.run(self, level_embeddings[None], state, attend)
-            yield scatter_readouts(self.readout(state)[0], attend.columns, tokens, level)
+            yield scatter_readouts(self.readout(state)[0], columns, tokens, level)
 
             if not self.trains_through_levels:
                 state = state.detach()
@@ -131,13 +132,16 @@ class EagleDrafting(StaticDrafting):
 
     def advance(self, committed: Committed) -> None:
         """Run the committed tokens into the cache. Each row's last output is its root's state."""
-        num_cached_tokens = self.cache.resume(committed)
-        uncached = committed.without_first(num_cached_tokens)
+        # A prefix that a prompt shares with an earlier text is restored instead of recomputed.
+        num_restored_tokens = self.cache.resume(committed)
+        uncached = committed.without_first(num_restored_tokens)
 
+        # The cache grows a chunk at a time. `chunk` is a slice of the token axis, and `attend` is
+        # the attention function for that chunk.
         chunk_states = []
-        for columns, attend in self.cache.extend(uncached.counts):
-            tokens = uncached.next_tokens[:, columns]
-            features = uncached.features[:, columns]
+        for chunk, attend in self.cache.extend(uncached.counts):
+            tokens = uncached.next_tokens[:, chunk]
+            features = uncached.features[:, chunk]
             chunk_states.append(self._run_level_zero(tokens, features, attend))
         self.start_at(last_of(torch.cat(chunk_states, 1), uncached.counts))
 

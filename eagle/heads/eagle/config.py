@@ -1,8 +1,8 @@
 """Read and write the keys of config.json that describe a head's decoder layers.
 
 Upstream EAGLE describes a head as if it were a small Llama model, with transformers' keys. Our
-layout, which docs/reference/formats.md describes, extends that one. Block heads describe their
-layers with the same keys.
+layout, which docs/reference/formats.md describes, extends that one. DFlash and DSpark heads
+describe their layers with the same keys.
 """
 
 from dataclasses import dataclass, replace

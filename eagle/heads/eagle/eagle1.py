@@ -89,8 +89,9 @@ class Eagle1Head(EagleHead):
 
         scales = {"fc": output_scale / fc_input_scale}
         for index in range(len(self.layers)):
-            # The first layer has no norm before attention, so its input has the features' scale.
-            # Any later layer gets the same factor.
+            # This factor is derived for the first layer, which is usually the only one. That layer
+            # has no norm before attention, so its input has the features' scale. Later layers do
+            # have the norm, but the factor is not adjusted for it.
             scales[f"layers.{index}.self_attn.qkv_proj"] = 1 / feature_std
             scales[f"layers.{index}.self_attn.o_proj"] = output_scale
             # A norm has already divided the MLP's input by its root mean square.

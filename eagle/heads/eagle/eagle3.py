@@ -119,7 +119,7 @@ class _Eagle3Keys(ConfigKeys):
 class _FusionLayer(nn.Module):
     """A decoder layer whose attention reads the embedding and the state side by side."""
 
-    ops = PLAIN_OPS
+    ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.
 
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__()
@@ -156,9 +156,9 @@ class Eagle3Head(EagleHead):
     """
 
     Config = Eagle3Config
-    trains_through_levels = True
-    always_trains_output_layers = False
-    ops = PLAIN_OPS
+    trains_through_levels = True  # Gradients flow back from each level to the levels before it.
+    always_trains_output_layers = False  # The output layer is trained only with --train-lm-head.
+    ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.
 
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__(config)
@@ -204,7 +204,11 @@ class Eagle3Head(EagleHead):
         fusion_layer, *later_layers = self.layers
         state = fusion_layer(embeddings, state, rotation, attend)
         for layer in later_layers:
-            _, residual, mlp_output = layer(state, None, rotation, attend)
+            # A `DecoderLayer` leaves its last residual sum to the caller. That sum is done here, so
+            # there is never an `update` left for the next layer to add.
+            _layer_input, residual, mlp_output = layer(
+                state, update=None, rotation=rotation, attend=attend
+            )
             state = residual + mlp_output
         return self.norm(state) if self.config.norm_output else state
 

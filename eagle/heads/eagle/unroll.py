@@ -60,15 +60,15 @@ class UnrolledAttention:
         # and values of the first call, which the deeper levels have used.
         self._keys_and_values.setdefault(layer, (key, value))
 
-        by_level = [level[layer] for level in self._earlier_levels]
-        by_level.append((key, value))
-        text_keys = by_level[0]
-        draft_keys = by_level[1:]
+        kv_by_level = [level[layer] for level in self._earlier_levels]
+        kv_by_level.append((key, value))
+        text_kv = kv_by_level[0]
+        draft_kv = kv_by_level[1:]
 
         window = self._windows[layer]
-        # Each draft sees its text up to the column where it began. It has since moved one position
-        # ahead for each level, which shifts a sliding window.
-        text_ranges = self._packing.up_to(self._start_columns, ahead=len(draft_keys), window=window)
+        # Each draft sees a range of its text, which ends at the column where the draft began. The
+        # draft has since moved one position ahead for each level, which shifts a sliding window.
+        visible_text = self._packing.up_to(self._start_columns, ahead=len(draft_kv), window=window)
         if window:
-            draft_keys = draft_keys[-window:]
-        return self._packing.attention(query, text_ranges, text_keys, draft_keys)
+            draft_kv = draft_kv[-window:]
+        return self._packing.attention(query, visible_text, text_kv, draft_kv)

@@ -17,7 +17,10 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.checkpoint import Checkpoint
 
 EXPORT_KEY = "exported_by"
-"""The key of config.json that marks a head as exported by us. Such a config is never ambiguous."""
+"""The key of config.json that marks a head as exported by us.
+
+Projects give some keys different meanings. With this mark, a reader need not guess which is meant.
+"""
 
 # A file that holds a target together with its head has the head's tensors under these prefixes.
 _HEAD_PREFIXES = ("medusa_heads.", "medusa_head.", "speculator.")
@@ -81,7 +84,7 @@ class Folder:
 class Layout:
     """A reader's result, which says how to load a folder as one of our heads.
 
-    Its dictionaries are keyed by the tensors' names in our module.
+    Its dictionaries are keyed by the tensors' names in our head's `nn.Module`.
     """
 
     kind: str
@@ -144,7 +147,7 @@ def taps_as_outputs(taps: Sequence[int]) -> list[int]:
 
 
 def refuse_unknown_keys(fields: Fields, known: Collection[str], source: str) -> None:
-    """Raise an error if a block head's config sets a key whose effect we do not know."""
+    """Raise an error if a DFlash or DSpark config sets a key whose effect we do not know."""
     unknown = [key for key, value in fields.items() if key not in known and value is not None]
     require(not unknown, f"{source} has {some_of(unknown)}, which no block head here applies")
 

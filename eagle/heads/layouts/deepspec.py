@@ -119,10 +119,13 @@ def _gemma4_layer_fields(folder: Folder) -> Fields:
             f"{folder.config_name}: rope_parameters must have an entry for full_attention"
         )
 
+    # `per_layer_config` overrides the sizes of some of the target's layers, not of the head's.
     layer_fields = {key: value for key, value in fields.items() if key != "per_layer_config"}
     layer_fields["head_dim"] = _DEFAULT_GLOBAL_HEAD_DIM
     if fields.get("global_head_dim"):
         layer_fields["head_dim"] = fields["global_head_dim"]
+    # As in transformers, `num_global_key_value_heads` applies only if the keys and the values share
+    # one projection (`attention_k_eq_v`).
     if fields.get("attention_k_eq_v") and fields.get("num_global_key_value_heads"):
         layer_fields["num_key_value_heads"] = fields["num_global_key_value_heads"]
     layer_fields["model_type"] = GEMMA4

@@ -112,8 +112,8 @@ def _tap_fields(taps: tuple[int, ...] | None, engine: str) -> Fields:
 
     # Our tap i is the input of layer i. SGLang calls that state the output of layer i - 1.
     tapped_layers = taps_as_outputs(taps)
-    # With a DeepSeek or GLM-4 Lite target, SGLang does so only if the first number is 1. Otherwise
-    # it takes the numbers for layer inputs, and so reads each state one layer too early.
+    # With a DeepSeek or GLM-4 Lite target, SGLang treats the numbers as layer outputs only if the
+    # first is 1. Otherwise it treats them as layer inputs, and reads each state a layer too early.
     if tapped_layers[0] != 1:
         _log.warning("SGLang reads these taps one layer too low on DeepSeek and GLM-4 Lite")
     return {"eagle_config": {USES_TAPS_KEY: True, TAPS_KEY: tapped_layers}}

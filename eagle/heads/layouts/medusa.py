@@ -38,6 +38,7 @@ def read(folder: Folder) -> Layout | None:
     """Return the layout of a Medusa head, or None for any other folder."""
     if folder.fields.get("model_type") != "medusa" and "medusa_num_heads" not in folder.fields:
         return None
+    # --taps chooses inner layers of the target, but Medusa reads only the last hidden state.
     folder.refuse_taps()
     names = stored_names(folder, _RENAMES)
     shapes = {name: folder.checkpoint.shapes[stored] for name, stored in names.items()}

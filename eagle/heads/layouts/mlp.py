@@ -33,6 +33,7 @@ def read(folder: Folder) -> Layout | None:
     """Return the layout of an MLP speculator, or None for any other folder."""
     if folder.fields.get("model_type") != "mlp_speculator":
         return None
+    # --taps chooses inner layers of the target, but this head reads only the last hidden state.
     folder.refuse_taps()
     names = stored_names(folder, _RENAMES)
     keys = _MlpKeys.read(folder.fields, folder.config_name)

@@ -9,7 +9,11 @@ from eagle.nn.architecture import text_fields
 
 
 def read(folder: Folder) -> Layout | None:
-    """Return the layout of the MTP head in `folder`, or None if it holds no such head."""
+    """Return the layout of the MTP head in `folder`, or None if it holds no such head.
+
+    An MTP head reads only the target's last hidden state. So --taps, which chooses inner layers of
+    the target, is refused.
+    """
     if ARCHITECTURE in folder.architectures:
         folder.refuse_taps()
         return Layout("mtp", folder.fields, {name: name for name in folder.checkpoint.shapes})

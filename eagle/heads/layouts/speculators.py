@@ -111,6 +111,8 @@ def write(head: Export) -> HeadFiles:
     config: BlockConfig = head.files.config
     blocks.refuse_unexportable(head)
     kind_fields = blocks.fields_of_kind(head)
+    # DSpark is the only kind that is exported to llama.cpp in this layout. Its "Markov head" is the
+    # module that adds a bias to the logits, according to the previous token.
     require(
         head.engine != "llama.cpp" or kind_fields.get("markov_head_type") == "vanilla",
         "llama.cpp runs only the vanilla Markov head",

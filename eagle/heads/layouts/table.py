@@ -19,9 +19,9 @@ from eagle.heads.layouts import (
 )
 from eagle.heads.layouts.base import Export, Folder, Layout
 
-# A reader returns None for a folder that is not in its layout. The readers are tried in this order,
-# because several layouts extend upstream's or z-lab's. The readers of those two come later, or they
-# would claim such folders.
+# A reader returns None for a folder that is not in its layout. The readers are tried in this order.
+# Several layouts extend that of the original EAGLE repository (`upstream`) or of DFlash's authors
+# (`z_lab`). An extension must come before its base, whose reader would also accept the folder.
 _READERS: list[Callable[[Folder], Layout | None]] = [
     speculators.read,
     deepspec.read,
@@ -40,7 +40,7 @@ _DFLASH_WRITERS: dict[str, Callable[[Export], HeadFiles]] = {
     "vllm": speculators.write,
 }
 
-# Each kind of head has a writer for each value of --to that can run it.
+# Each kind of head has a writer for each engine that can run it. --to names the engine.
 _WRITERS: dict[str, dict[str, Callable[[Export], HeadFiles]]] = {
     "eagle1": dict.fromkeys(["eagle", "sglang", "vllm"], eagle_engines.write_eagle1),
     "eagle3": dict.fromkeys(["eagle", "sglang", "vllm", "llama.cpp"], eagle_engines.write_eagle3),

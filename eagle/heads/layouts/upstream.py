@@ -52,10 +52,11 @@ def has_eagle_architecture(folder: Folder) -> bool:
 
 
 def eagle3_fields(folder: Folder) -> Fields:
-    """Return an EAGLE-3 head's config with the layers that upstream would build from it.
+    """Return an EAGLE-3 head's config, with the type and the number of its layers corrected.
 
-    Upstream builds one Llama layer whatever the config says, and some configs give the target's
-    number of layers. That number is believed only if the file has tensors under `layers`.
+    Upstream ignores both and builds one Llama layer, so a config may wrongly have the target's
+    values. `num_hidden_layers` is kept only if some tensor's name starts with `layers.`, as in a
+    head that really has several layers.
     """
     if folder.is_ours:
         return folder.fields
@@ -68,7 +69,7 @@ def eagle3_fields(folder: Folder) -> Fields:
 def eagle1_layout(folder: Folder, fields: Fields) -> Layout:
     """Return the layout of an EAGLE-1 head, whose `fields` are already in our layout."""
     folder.refuse_taps()  # EAGLE-1 reads only the last hidden state, so --taps is an error.
-    names = _tensor_names(folder)
+    names = _our_tensor_names(folder)
 
     # Some targets scale their embeddings, but this head was trained on unscaled ones. The first
     # half of the columns of `fc.weight` read the embedding, so they are divided by the scale.
@@ -88,7 +89,7 @@ def eagle3_layout(folder: Folder, fields: Fields) -> Layout:
     EAGLE-3 normalizes the embeddings first, so their scale does not matter.
     """
     fields = dict(fields)
-    names = _tensor_names(folder)
+    names = _our_tensor_names(folder)
 
     uses_taps = (fields | nested_fields(fields)).get(USES_TAPS_KEY, True)
     if not uses_taps:
@@ -97,6 +98,8 @@ def eagle3_layout(folder: Folder, fields: Fields) -> Layout:
 
     drafts_every_token = fields.get("draft_vocab_size") in (None, fields.get("vocab_size"))
     if drafts_every_token and "lm_head.weight" not in names:
+        # A head without an output layer uses the target's. But if it has an embedding table and
+        # sets `tie_word_embeddings`, that table could be meant instead. Engines disagree on this.
         require(
             not (fields.get("tie_word_embeddings") and EMBEDDINGS in names),
             f"{folder.name} has tie_word_embeddings and no lm_head, which engines read differently",
@@ -114,16 +117,18 @@ def _has_eagle3_tensors(folder: Folder) -> bool:
     Either of two tensors is enough. A damaged head that lacks one of them is then still recognized,
     and its error names the missing tensor.
     """
+    # The first test needs the name in the file. We rename `midlayer` to `layers.0`, which an
+    # EAGLE-1 head has too.
     has_midlayer = "midlayer.mlp.up_proj.weight" in folder.checkpoint.shapes
-    return has_midlayer or "layers.0.hidden_norm.weight" in _tensor_names(folder)
+    return has_midlayer or "layers.0.hidden_norm.weight" in _our_tensor_names(folder)
 
 
 def _has_eagle1_tensors(folder: Folder) -> bool:
-    names = _tensor_names(folder)
+    names = _our_tensor_names(folder)
     return "fc.weight" in names or "layers.0.mlp.up_proj.weight" in names
 
 
-def _tensor_names(folder: Folder) -> dict[str, str]:
+def _our_tensor_names(folder: Folder) -> dict[str, str]:
     """Map our name for each tensor to its name in the file. Refuse a whole language model."""
     require(
         not any(name.startswith("model.") for name in folder.checkpoint.shapes),

@@ -18,7 +18,7 @@ class Family(NamedTuple):
     count_key: str
     """The key of config.json that counts the MTP layers."""
     prefixes: Mapping[str, str]
-    """Maps each prefix of our module's tensor names to the matching prefix in a checkpoint."""
+    """Maps each prefix of `MtpHead`'s tensor names to the matching prefix in a checkpoint."""
     layer_overrides: Fields
     """The keys that turn the target's config into that of the head's layer."""
     copies: tuple[str, ...] = ()
@@ -29,17 +29,17 @@ class Family(NamedTuple):
         return [name.format(depth=num_target_layers) for name in self.copies]
 
     def stored_name(self, name: str, num_target_layers: int) -> str:
-        """Return the name that our module's tensor `name` has in a target's checkpoint."""
+        """Return the name that `MtpHead`'s tensor `name` has in a target's checkpoint."""
         prefix = next(prefix for prefix in self.prefixes if name.startswith(prefix))
         stored_prefix = self.prefixes[prefix].format(depth=num_target_layers)
         return stored_prefix + name.removeprefix(prefix)
 
     def our_name(self, stored_name: str, num_target_layers: int) -> str | None:
-        """Return our module's name for a checkpoint's tensor.
+        """Return the name that a checkpoint's tensor has in our `MtpHead`.
 
         The result is None for a tensor of the target, or of an MTP layer after the first.
         """
-        # Our module uses the target's embeddings and output layer, and not the head's copies.
+        # `MtpHead` uses the target's embeddings and output layer, and not the stored copies.
         if stored_name in self.names_of_copies(num_target_layers):
             return None
         for prefix, template in self.prefixes.items():

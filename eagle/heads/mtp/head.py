@@ -51,8 +51,8 @@ class MtpHead(EagleHead):
 
     Config = MtpConfig
     drafter_name = "mtp"
-    trains_through_levels = True
-    ships_with_targets = True
+    trains_through_levels = True  # Gradients flow back from each level to the levels before it.
+    ships_with_targets = True  # Training starts from the target's own MTP head, if it has one.
 
     def __init__(self, config: MtpConfig) -> None:
         super().__init__(config)
@@ -77,7 +77,9 @@ class MtpHead(EagleHead):
         The head's layer is of the target's family if that family has MTP heads, and otherwise
         Llama's.
         """
-        target_config = target.family  # This is None if the target is Llama-style, for example.
+        # Despite its name, `target.family` is transformers' config of the target. It is None for a
+        # target that runs on our own Llama-style layers, or that is not decoder-only.
+        target_config = target.family
         # `family_of` returns None unless the target's family has MTP heads.
         if target_config and family_of(target_config):
             layer = layer_config(target_config)
@@ -91,15 +93,20 @@ class MtpHead(EagleHead):
 
     @classmethod
     def changed_fields(cls, fields: Fields) -> Fields:  # type: ignore[override]
-        """Keep the config as it is. Unlike an EAGLE head, this one takes no --no-rope-scaling."""
+        """Return the config for fine-tuning a stored head, which is `fields` unchanged.
+
+        The base class applies --no-rope-scaling here, but that option is not for MTP heads.
+        """
         return fields
 
     @classmethod
     def parse_config(cls, fields: Fields, source: object) -> MtpConfig:
         keys = _MtpKeys.read(fields, source)
         layer = keys.layer_config
+        is_of_mtp_family = family_of(layer) is not None
+        # `new_fields` gives a head a Llama layer if the target's family has no MTP heads.
         require(
-            family_of(layer) or layer.get("model_type") == "llama",
+            is_of_mtp_family or layer.get("model_type") == "llama",
             f"{source} has no layer_config of a family with an MTP head",
         )
         shape = layer_architecture(layer, source)

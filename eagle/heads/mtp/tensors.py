@@ -1,9 +1,9 @@
 """Read the MTP head inside a target's checkpoint as if it were a checkpoint of its own.
 
-The stored tensors differ from our module's in three ways, which `MtpTensors` hides:
+The stored tensors differ from those of our `MtpHead` in three ways, which `MtpTensors` hides:
 
 - They have the family's names.
-- Each expert's matrices may be stored apart, while the module stacks all experts in one tensor.
+- Each expert's matrices may be stored apart, while `MtpHead` stacks all experts in one tensor.
 - A matrix may be stored in 8 bits with scales. It is then dequantized to bfloat16.
 """
 
@@ -41,7 +41,7 @@ _PACKED_FORMAT_ENDINGS = (
 
 
 class MtpTensors(CheckpointView):
-    """The first MTP layer of a target's `checkpoint`, with our module's names and shapes."""
+    """The first MTP layer of a target's `checkpoint`, with `MtpHead`'s names and shapes."""
 
     def __init__(self, checkpoint: Checkpoint, family: Family, target_config: Fields) -> None:
         self._quantization = quantization_of(target_config)
@@ -59,7 +59,10 @@ class MtpTensors(CheckpointView):
         num_target_layers = text_fields(target_config).get("num_hidden_layers", 0)
         self.parts = _group_parts(weight_names, family, num_target_layers)
         """For each of our tensors, the names of the stored tensors that it is made of, in order."""
-        super().__init__(checkpoint, {name: parts[0] for name, parts in self.parts.items()})
+        # The base class takes one stored tensor for each of ours, only to note which file it is in.
+        # `read` goes by `self.parts`, and stacks all of them.
+        first_parts = {name: parts[0] for name, parts in self.parts.items()}
+        super().__init__(checkpoint, sources=first_parts)
         self.shapes = {name: self._stacked_shape(name) for name in self.parts}
 
     @property
@@ -138,7 +141,7 @@ def _group_parts(
 ) -> dict[str, list[str]]:
     """Pick the head's tensors from `stored_names`, and group them by the tensor that they form.
 
-    Our module stacks all the experts' matrices in one tensor. So a group is sorted in the order of
+    `MtpHead` stacks all the experts' matrices in one tensor. So a group is sorted in the order of
     stacking: by expert, and then by the matrix within the expert.
     """
     sort_keys = {}
