@@ -199,7 +199,7 @@ def written_arguments(kind: Kind, name: str) -> dict[str, Any]:
         ) from None
 
 
-def accepted_options(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def options_accepted_by(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the entries of `options` that `function` has a parameter for."""
     parameters = inspect.signature(function).parameters
     return {name: value for name, value in options.items() if name in parameters}
@@ -219,7 +219,7 @@ def build(kind: Kind, name: str, base: type, *arguments: Any, **options: Any) ->
         require(not written, f"--{kind} {name}: it is an object, so it takes no arguments")
         return part
 
-    keywords = accepted_options(part, options) | written
+    keywords = options_accepted_by(part, options) | written
     try:
         inspect.signature(part).bind(*arguments, **keywords)
     except TypeError as error:

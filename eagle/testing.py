@@ -34,7 +34,7 @@ from eagle.heads.kind import HeadKind
 from eagle.models.loaded import Models
 from eagle.nn.architecture import Architecture
 from eagle.options import SamplingOptions, SamplingParams, TargetOptions
-from eagle.registry import accepted_options
+from eagle.registry import options_accepted_by
 from eagle.train.options import HeadOptions
 from eagle.utils.option_files import make_options
 
@@ -137,7 +137,7 @@ def _taps_of(head: Any, target: Architecture) -> tuple[int, ...]:
     head_options = make_options(HeadOptions, {"head": head}, "check_plugin()")
     kind = HeadKind.named(head_options.head)
     # A kind of head may require `unroll`, the number of levels to train. Any value will do.
-    settings = accepted_options(kind.cls.new_fields, {"unroll": 3})
+    settings = options_accepted_by(kind.cls.new_fields, {"unroll": 3})
     config = kind.parse_config(kind.new_fields(target, **settings), "the head")
     return checked_taps(config.taps_in(target), target.layers)
 

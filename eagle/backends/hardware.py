@@ -58,7 +58,7 @@ class Hardware:
     """Whether the device computes on the host's cores, so that other processes slow it down."""
     has_own_memory: ClassVar[bool] = False
     """Whether the device has memory of its own, separate from the host's."""
-    prefers_small_blocks: ClassVar[bool] = False
+    prefers_small_tensors: ClassVar[bool] = False
     """Whether large work runs faster in pieces that are small enough for a processor's cache."""
     backs_memory_lazily: ClassVar[bool] = False
     """Whether reserved memory costs nothing until it is first written."""

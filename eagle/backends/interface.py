@@ -111,12 +111,14 @@ class Tracer(Mix, Protocol):
         The program is compiled at the first call with this `key`, and then kept.
         """
 
-    def advance_states(self, recurrent: Recurrent, moves: Tensor, shape: ScanShape) -> None:
+    def advance_states(
+        self, recurrent: Recurrent, accepted_paths: Tensor, shape: ScanShape
+    ) -> None:
         """Update the recurrent states with the tokens that were accepted.
 
         Use this in place of `Recurrent.advance`, so that the update has the same arithmetic as the
-        compiled programs. `moves` has one row for each accepted path, which names the path's tokens
-        and the state to update. `Recurrent.advance` describes the layout.
+        compiled programs. `accepted_paths` has one row for each accepted path, which names the
+        path's tokens and the state to update. `Recurrent.advance` describes the layout.
         """
 
 

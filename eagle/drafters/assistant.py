@@ -115,7 +115,7 @@ class AssistantLoader(DrafterLoader):
 
     def _check_attention_heads(self, model: Any, target: TunedDecoder) -> None:
         """Require that each of the assistant's layers has the `head_dim` of the keys it reads."""
-        target_layers = dict(zip(_LAYER_TYPES, target.last_layers, strict=True))
+        target_layers = dict(zip(_LAYER_TYPES, target.last_full_and_sliding_shapes, strict=True))
         for layer in model.model.layers:
             attention = layer.self_attn
             require(
@@ -139,7 +139,9 @@ class Assistant(Drafter):
 
         # In the target, these layers may reuse an earlier layer's keys and values. `reads=None`
         # gives each of them its own storage in the assistant's cache.
-        self.layers = AttentionLayers([layer._replace(reads=None) for layer in target.last_layers])
+        self.layers = AttentionLayers(
+            [layer._replace(reads=None) for layer in target.last_full_and_sliding_shapes]
+        )
         self.pages = ModelPages()
         # This empty tensor only tells a new cache which device and type it should have.
         self._like = torch.empty(0, device=target.device, dtype=target.model.dtype)
@@ -176,7 +178,7 @@ class _AssistantDrafting(Drafting):
 
     def advance(self, committed: Committed) -> None:
         # A prefix that a prompt shares with an earlier text is restored instead of recomputed.
-        num_restored_tokens = self._cache.resume(committed)
+        num_restored_tokens = self._cache.restore_shared_prefixes(committed)
         committed = committed.without_first(num_restored_tokens)
         self._store_keys_and_values(committed)
 

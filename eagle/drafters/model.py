@@ -190,7 +190,7 @@ class ModelDrafting(Drafting):
         if not self._decoder.shares_prefixes:
             return prompts
 
-        cached_counts = self._cache.resume(committed)
+        cached_counts = self._cache.restore_shared_prefixes(committed)
         return [prompt[count:] for prompt, count in zip(prompts, cached_counts, strict=True)]
 
     def _commit_accepted_drafts(self, new_tokens: list[list[int]]) -> list[list[int]]:

@@ -115,25 +115,25 @@ class CachePool:
 
         # The last token of the context must always run, because its logits are needed.
         tokens = answer.context[:-1]
-        matches = [self._prefixes.match(scope_of(answer), tokens)]
+        matches = [self._prefixes.match(cache_scope_of(answer), tokens)]
         # A request that quotes an earlier exchange may also reuse the cache of that exchange, even
         # though it is stored under another salt.
         earlier_text = answer.request.earlier_text
         if earlier_text:
-            earlier_scope = scope_of(answer, earlier_text.cache_salt)
+            earlier_scope = cache_scope_of(answer, earlier_text.cache_salt)
             matches.append(self._prefixes.match(earlier_scope, tokens[: earlier_text.length]))
         return max(filter(None, matches), key=lambda match: match.length, default=None)
 
     def keep(self, answer: Generation, tokens: Sequence[int], prefix: Prefix) -> None:
         """Keep `prefix`, the cache of `tokens`, for later requests to reuse.
 
-        Only requests for which `scope_of` gives the same result as for `answer` can reuse it.
+        Only requests for which `cache_scope_of` gives the same result as for `answer` can reuse it.
         """
-        self._prefixes.add(scope_of(answer), tokens, prefix)
+        self._prefixes.add(cache_scope_of(answer), tokens, prefix)
         if self.limits.prefixes is not None and len(self._prefixes) > self.limits.prefixes:
             self._prefixes.drop_oldest()
 
-    def shrink(self, rows: int) -> bool:
+    def drop_prefixes_to_fit(self, rows: int) -> bool:
         """Drop old prefixes until the pool is within its limit, and return whether it now is.
 
         `rows` is the number of running requests.
@@ -154,7 +154,7 @@ class CachePool:
         self._prefixes = Prefixes()
 
 
-def scope_of(answer: Generation, cache_salt: str | None = None) -> str:
+def cache_scope_of(answer: Generation, cache_salt: str | None = None) -> str:
     """Return a name that is equal for exactly those requests which may share prefixes.
 
     Such requests have the same cache salt, and the same inputs beside the prompt, such as audio or

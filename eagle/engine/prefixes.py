@@ -15,7 +15,7 @@ from eagle.utils.sequences import common_prefix_length
 
 
 class _Key(NamedTuple):
-    scope: str  # Only texts with the same scope may share a prefix. See `pool.scope_of`.
+    scope: str  # Only texts with the same scope may share a prefix. See `pool.cache_scope_of`.
     tokens: tuple[int, ...]
 
 

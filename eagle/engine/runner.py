@@ -100,7 +100,7 @@ class Runner:
             batch.features.make_room(max_tokens_to_run)
             # If the new pages put the pool over its limit, it drops cached prefixes.
             running_rows = self._row_count + len(answers)
-            self.pool.shrink(running_rows)
+            self.pool.drop_prefixes_to_fit(running_rows)
         return prefill
 
     def run_prefill(self, prefill: Prefill, max_tokens: int | None = None) -> list[Generation]:
@@ -163,7 +163,7 @@ class Runner:
             # `batch.features` stores the target's hidden states. It has a page for each page of the
             # KV cache, so the pool counts only the features' pages.
             batch.features.make_room(slots_per_row)
-        return self.pool.shrink(rows=self._row_count)
+        return self.pool.drop_prefixes_to_fit(rows=self._row_count)
 
     def run_rounds(self) -> list[Generation]:
         """Run one round of each batch, and return the answers that got tokens."""

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from eagle.core.pages import PAGE, Page, pages_for
 from eagle.core.records import Generation
-from eagle.engine.pool import CachePool, scope_of
+from eagle.engine.pool import CachePool, cache_scope_of
 from eagle.engine.prefixes import Match
 
 # New requests wait until this share of the rows is free, so that several can be prefilled together.
@@ -268,7 +268,7 @@ class Scheduler:
         context = answer.context
         end = num_cached_tokens + PAGE
         # The scope keeps apart requests that may not share a cache, as when their salts differ.
-        return (scope_of(answer), *context[:end]) if len(context) > end else None
+        return (cache_scope_of(answer), *context[:end]) if len(context) > end else None
 
 
 def group_by_length(requests: Sequence[Admitted]) -> Iterator[list[Admitted]]:

@@ -132,7 +132,7 @@ class TrainingTest:
         return self._target.forward(batch).features[0].split(LENGTHS)
 
     def _step(self) -> None:
-        loss_scale = self._batcher.scale_for(self._samples)
+        loss_scale = self._batcher.loss_scale_for(self._samples)
         batch = self._batcher.batch(self._samples, self._features(), loss_scale)
         self._optimizer.step([batch], _LEARNING_RATE)
 

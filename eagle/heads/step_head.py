@@ -84,7 +84,7 @@ class StepHead(PackedHead):
             require(
                 isinstance(state, Tensor) and state.shape[:-1] == tokens.shape,
                 f"{type(self).__name__}: forward() returned {describe(state)}, but it must return "
-                f"[rows, n, width] with rows and n {list(tokens.shape)}",
+                f"[rows, tokens, width], where [rows, tokens] is {list(tokens.shape)}",
             )
             yield self.readout(state, level)
 

@@ -17,7 +17,7 @@ from eagle.core.target import Cache, ForwardBatch, ForwardOutput
 from eagle.errors import EagleError, require
 from eagle.models.decoder import LoadedDecoder, OutputLayer
 from eagle.models.files import TargetFiles
-from eagle.models.hf.architecture import describe_files, empty_model, global_value, stated_rope
+from eagle.models.hf.architecture import config_value, describe_files, empty_model, stated_rope
 from eagle.models.placement import Placement
 from eagle.models.stored import StoredTarget, Templates
 from eagle.models.target import GetDecoder
@@ -107,7 +107,7 @@ class OuterTarget(StoredTarget):
             weight = weight.float() * self.shape.logit_factor
 
         bias = None if layer.bias is None else self._read(layer, "bias")
-        soft_cap = global_value(self.model.config.get_text_config(), "final_logit_softcapping")
+        soft_cap = config_value(self.model.config.get_text_config(), "final_logit_softcapping")
         return OutputLayer(weight, bias, soft_cap)
 
     @cached_property

@@ -81,7 +81,7 @@ class TunedDecoder(LoadedDecoder):
             advance_states=network.advance_states,
             # A CPU is faster on small tensors, so its rows share one budget of tokens for each
             # chunk of a prefill.
-            rows_share_chunk=hardware_of(self.device).prefers_small_blocks,
+            rows_share_chunk=hardware_of(self.device).prefers_small_tensors,
         )
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
@@ -175,7 +175,7 @@ class TunedDecoder(LoadedDecoder):
         return self.network.returns_keys_and_values
 
     @property
-    def last_layers(self) -> list[AttentionShape]:
+    def last_full_and_sliding_shapes(self) -> list[AttentionShape]:
         """The shapes of the last full-attention layer and the last sliding-window layer.
 
         `ForwardOutput.keys_and_values` holds the keys and values of these two layers.
@@ -189,7 +189,9 @@ class TunedDecoder(LoadedDecoder):
         That tensor joins the keys and values of the last full-attention layer and of the last
         sliding-window layer.
         """
-        return sum(2 * layer.kv_heads * layer.head_dim for layer in self.last_layers)
+        return sum(
+            2 * layer.kv_heads * layer.head_dim for layer in self.last_full_and_sliding_shapes
+        )
 
     @cached_property
     def _last_full_and_sliding_layers(self) -> tuple[int, int]:

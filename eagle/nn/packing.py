@@ -62,7 +62,7 @@ class Packing:
         start_of_column = text_starts.repeat_interleave(lengths)
         return torch.arange(len(start_of_column), device="cpu") - start_of_column
 
-    def up_to(self, columns: Tensor, ahead: Tensor | int, window: int | None) -> Ranges:
+    def ranges_up_to(self, columns: Tensor, ahead: Tensor | int, window: int | None) -> Ranges:
         """Return the key ranges in which query i sees its text up to `columns[i]`, inclusive.
 
         Query i stands `ahead` positions after the token in `columns[i]`. That distance matters only
@@ -80,7 +80,7 @@ class Packing:
     ) -> Tensor:
         """Attend causally within each text. The tensors are [1, heads, columns, head_dim]."""
         columns = torch.arange(query.shape[2], device="cpu")
-        visible_ranges = self.up_to(columns, ahead=0, window=window)
+        visible_ranges = self.ranges_up_to(columns, ahead=0, window=window)
         no_draft_keys = ()
         return self.attention(query, visible_ranges, (key, value), no_draft_keys)
 

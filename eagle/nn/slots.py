@@ -68,7 +68,7 @@ class SlotCache(PageTable):
             # Without a path, a commit takes each row's first scratch slots, in order.
             self.commit(path=None, counts=[min(count, width) for count in remaining])
 
-    def resume(self, committed: Committed) -> list[int]:
+    def restore_shared_prefixes(self, committed: Committed) -> list[int]:
         """Fill the rows of a drafter's cache with any saved prefixes that match their prompts.
 
         Return how many tokens each row now has in the cache. The drafter need not run those again.

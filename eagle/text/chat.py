@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 from eagle.conversations.audio import AUDIO
 from eagle.conversations.script import Message
 from eagle.errors import EagleError, PromptTooLong, require
-from eagle.text.chat_templates import for_tokenizer, guess_template, read_template
+from eagle.text.chat_templates import adapted_to_tokenizer, guess_template, read_template
 from eagle.text.control_tokens import BREAK
 from eagle.text.detokenizer import Detokenizer, TokenTable
 from eagle.text.formats import JSON_FORMAT, ResponseFormat
@@ -70,7 +70,7 @@ class Chat:
             template = read_template(Path(fallback))
         if template:
             # Vicuna's template is adapted to the tokenizer's spacing. Others stay as they are.
-            template = for_tokenizer(template, folder)
+            template = adapted_to_tokenizer(template, folder)
 
         self.given_template = template  # This is None if the model's own template is used.
         if template is not None:

@@ -27,7 +27,7 @@ def given_template(choice: Path | None) -> str | None:
     return read_template(choice)
 
 
-def for_tokenizer(template: str, folder: Path) -> str:
+def adapted_to_tokenizer(template: str, folder: Path) -> str:
     """Adapt the Vicuna template to the tokenizer in `folder`. Any other template is unchanged.
 
     The later turns of a conversation must get the same token ids as in upstream EAGLE's scripts.

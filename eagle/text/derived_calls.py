@@ -20,7 +20,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from eagle.text.pieces import TAG, loose_pattern, shared_pieces
+from eagle.text.pieces import TAG, loose_pattern, shared_prefix_characters
 from eagle.text.tool_calls import Call
 
 Field = dict[str, Any]  # A Field is one entry of a response template's `fields`.
@@ -65,8 +65,8 @@ class _CallMarks(NamedTuple):
         if between is None:
             between = after + before
         # Both `between` and `after` follow a body, so their common prefix is the closing mark.
-        # `shared_pieces` returns that prefix's length in characters.
-        closing_length = shared_pieces(between, after)
+        # `shared_prefix_characters` returns that prefix's length in characters.
+        closing_length = shared_prefix_characters(between, after)
         return cls(
             first_opening=_mark_pattern(before),
             later_opening=_mark_pattern(between[closing_length:]),
@@ -212,9 +212,9 @@ def _tagged_calls(one_call: str, two_calls: str) -> Field | None:
     before_key, before_value, between_arguments, _, after_arguments = texts
 
     # The probe has two arguments, and the text after each value starts with the mark that closes a
-    # value. `shared_pieces` returns that common prefix's length in characters. The rest of
-    # `between_arguments` is the mark that opens a key.
-    closing_length = shared_pieces(between_arguments, after_arguments)
+    # value. `shared_prefix_characters` returns that common prefix's length in characters. The rest
+    # of `between_arguments` is the mark that opens a key.
+    closing_length = shared_prefix_characters(between_arguments, after_arguments)
     value_closing = between_arguments[:closing_length]
     key_opening = between_arguments[closing_length:]
     if not (value_closing.strip() and key_opening.strip() and before_key.endswith(key_opening)):

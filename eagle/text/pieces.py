@@ -33,7 +33,7 @@ def last_piece(text: str) -> str:
     return pieces[-1] if pieces else ""
 
 
-def shared_pieces(first: str, second: str) -> int:
+def shared_prefix_characters(first: str, second: str) -> int:
     """Count the characters in two texts' common prefix, cut back to split no tag or word."""
     first_pieces = pieces_of(first)
     shared_count = common_prefix_length(first_pieces, pieces_of(second))

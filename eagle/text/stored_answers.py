@@ -22,7 +22,7 @@ def shows_that_its_prompt_opened_a_thought(text: str) -> bool:
     return bool(is_closed) and USUAL_THOUGHT_OPENING not in before
 
 
-def stored_content(text: str, *, starts_in_thought: bool = False) -> str:
+def without_thought(text: str, *, starts_in_thought: bool = False) -> str:
     """Return an answer without its thought. An answer that was cut off in its thought gives ""."""
     if not (starts_in_thought or has_marks(text)):
         return text

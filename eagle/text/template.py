@@ -20,7 +20,7 @@ from eagle.conversations.script import Message, text_of
 from eagle.text.control_tokens import ControlTokens
 from eagle.text.derived_calls import CALL_ID, FIRST_CALL
 from eagle.text.formats import ResponseFormat
-from eagle.text.pieces import first_piece, last_piece, pieces_of, shared_pieces
+from eagle.text.pieces import first_piece, last_piece, pieces_of, shared_prefix_characters
 from eagle.text.rendering import (
     CONTENT,
     QUESTION,
@@ -119,10 +119,10 @@ class Template(Renderer):
         # A turn's header, such as <|im_start|>assistant, is common to the prompt and to every
         # rendered answer. So it ends at the character offset where they first differ. A template
         # may render the last answer differently from an earlier one, so both are compared.
-        header_end = shared_pieces(prompt, as_last_turn)
+        header_end = shared_prefix_characters(prompt, as_last_turn)
         as_earlier_turn = self.probe([QUESTION, _ANSWER, QUESTION], variables)
         if as_earlier_turn:
-            header_end = min(header_end, shared_pieces(prompt, as_earlier_turn))
+            header_end = min(header_end, shared_prefix_characters(prompt, as_earlier_turn))
         lead, _, closing = as_last_turn[header_end:].partition(CONTENT)
         # `given` is the start of the answer that the prompt already gives, such as <think>.
         prompt_after_header = prompt[header_end:]
@@ -270,7 +270,7 @@ class Template(Renderer):
         with_calls = self.probe(conversation_with(calls, call_id), WITH_A_TOOL)
         with_content = self.probe([QUESTION, _ANSWER], WITH_A_TOOL)
         # The calls start at the character offset where the two renderings first differ.
-        start = shared_pieces(with_calls, with_content)
+        start = shared_prefix_characters(with_calls, with_content)
 
         # That offset may be too late if a call's marks replace the lead. For example, the mark
         # <|channel|>commentary and the lead <|channel|>final differ only after their first tag. In

@@ -24,7 +24,7 @@ def column_chunks(drafts: Drafts, vocab_size: int) -> list[slice]:
     The chunks are about equal, because a short last one would make its matrix products slow.
     """
     hardware = hardware_of(drafts.readouts.device)
-    max_logits = SMALL_CHUNK_LOGITS if hardware.prefers_small_blocks else LARGE_CHUNK_LOGITS
+    max_logits = SMALL_CHUNK_LOGITS if hardware.prefers_small_tensors else LARGE_CHUNK_LOGITS
     max_columns = max(1, max_logits // vocab_size)
     num_columns = len(drafts.columns)
     num_chunks = math.ceil(num_columns / max_columns)

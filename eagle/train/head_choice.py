@@ -60,7 +60,7 @@ def choose_head(options: TrainOptions, models: Models) -> HeadChoice:
         kind = start_head.kind
         # The method `changed_fields` applies options to the stored config. It is given only those
         # options that it has a parameter for.
-        changes = registry.accepted_options(kind.cls.changed_fields, vars(options.shape))
+        changes = registry.options_accepted_by(kind.cls.changed_fields, vars(options.shape))
         fields = kind.cls.changed_fields(start_head.fields, **changes)
 
     config = kind.parse_config(fields, target.name)
@@ -119,7 +119,7 @@ def _fields_of_new_head(kind: HeadKind, options: TrainOptions, models: Models) -
         "unroll": options.training.unroll,
         "confidence_weight": options.training.confidence_weight,
     }
-    accepted = registry.accepted_options(kind.cls.new_fields, available)
+    accepted = registry.options_accepted_by(kind.cls.new_fields, available)
     for option in (*_SHAPE_OPTIONS, "taps"):
         require(
             option in accepted or not available[option],
@@ -173,7 +173,7 @@ def _check_settings(
     )
 
     # A head that trains a confidence has the parameter `confidence_weight` in `begin_training`.
-    options_of_head = registry.accepted_options(head.begin_training, vars(settings))
+    options_of_head = registry.options_accepted_by(head.begin_training, vars(settings))
     require(
         "confidence_weight" in options_of_head or not requested.confidence_weight,
         f"--head {kind_name} has no confidence, so it has no --confidence-weight",

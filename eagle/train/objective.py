@@ -68,7 +68,7 @@ class Objective(nn.Module):
 
         for layer in head.output_layers():
             layer.requires_grad_(settings.train_lm_head)
-        head.begin_training(**registry.accepted_options(head.begin_training, vars(settings)))
+        head.begin_training(**registry.options_accepted_by(head.begin_training, vars(settings)))
         # The head now looks up the embeddings of any tokens that it adds, such as a mask token.
         head.read_embeddings(unroller.embeddings.__getitem__)
 

@@ -104,7 +104,7 @@ class Trainer:
         all_samples = list(chain(*passes))
         seed = derive_seed(setup.settings.seed, "step", self.step)
         vocabulary = setup.vocabulary.sample(setup.settings.loss_vocab_size, all_samples, seed)
-        loss_scale = self._batcher.scale_for(all_samples)
+        loss_scale = self._batcher.loss_scale_for(all_samples)
 
         # Every rank must run equally many passes, so a rank that has fewer adds empty ones.
         rank_passes = self._passes_of_this_rank(passes)
@@ -127,7 +127,7 @@ class Trainer:
         setup = self._setup
         held_out = list(setup.held_out)
         # With this factor, the tokens' loss weights add up to 1 over all the batches together.
-        loss_scale = setup.batcher.scale_for(held_out)
+        loss_scale = setup.batcher.loss_scale_for(held_out)
 
         batch_metrics = []
         self.head.eval()

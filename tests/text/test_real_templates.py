@@ -10,7 +10,7 @@ import pytest
 
 from eagle.errors import EagleError
 from eagle.text.messages import Parts
-from eagle.text.pieces import shared_pieces
+from eagle.text.pieces import shared_prefix_characters
 from eagle.text.tool_calls import Call, tools_by_name
 from eagle.text.turns import turn_end_ids
 from tests.text.reading import chat_with, read, read_in_any_pieces
@@ -72,7 +72,7 @@ def rendered(chat, parts, variables):
     template = chat.without_escapes.template
     whole = template.render([QUESTION, answer], variables)
     # A template may show an answer without the marks that its own prompt adds.
-    start = shared_pieces(template.prompt([QUESTION], variables), whole)
+    start = shared_prefix_characters(template.prompt([QUESTION], variables), whole)
     return whole[:start], whole[start:]
 
 

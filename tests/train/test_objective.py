@@ -31,7 +31,7 @@ def chunked_loss(readouts, lm_head, targets, factors):
 
 def one_batch(setup):
     samples, batcher = setup.training.spaced(4), setup.batcher
-    return batcher.batch(samples, setup.features.read_all(samples), batcher.scale_for(samples))
+    return batcher.batch(samples, setup.features.read_all(samples), batcher.loss_scale_for(samples))
 
 
 @pytest.mark.parametrize("variation", [0, 1])  # Without it, the gradient has a closed form.

@@ -63,7 +63,7 @@ def test_each_recipe_builds_its_head(path):
     family = "qwen3" if "qwen3" in path.stem else "llama"
     target = parse_architecture({"model_type": family, **fields}, path)
     kind = HeadKind.named(recipe.shape.head)
-    sizes = registry.accepted_options(kind.cls.new_fields, vars(recipe.shape))
+    sizes = registry.options_accepted_by(kind.cls.new_fields, vars(recipe.shape))
     head = kind.empty(config := kind.cls.parse_config(kind.cls.new_fields(target, **sizes), path))
     taps, millions = OTHER_HEADS.get(path.stem, (taps, millions))
     assert config.taps_in(target) == taps

@@ -136,7 +136,7 @@ def test_ten_times_the_length_takes_at_most_ten_times_the_memory(data, make_trai
 def test_tiles_and_flex_attention_follow_the_definition(lengths, window, own, causal):
     (group, sets), packing, total = own, Packing(lengths), sum(lengths)
     starts = torch.arange(0, total, 2).repeat_interleave(group)
-    wanted = packing.up_to(starts, sets, window)
+    wanted = packing.ranges_up_to(starts, sets, window)
     wanted = replace(wanted, group=group, is_causal=causal)
     query, context = torch.randn(1, 4, len(starts), 8), torch.randn(2, 1, 2, total, 8).unbind()
     guesses = [torch.randn(2, 1, 2, len(starts), 8).unbind() for _ in range(sets)]

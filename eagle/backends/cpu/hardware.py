@@ -18,7 +18,7 @@ class CpuHardware(Hardware):
 
     label = "CPU"
     shares_host_cores = True
-    prefers_small_blocks = True  # Large tensors are best processed in parts that fit its cache.
+    prefers_small_tensors = True  # Large tensors are best processed in parts that fit its cache.
     backs_memory_lazily = True
     tiled_attention = attend_in_tiles
 

@@ -26,7 +26,7 @@ from eagle.registry import NamedObject, check_name
 from eagle.text.stored_answers import (
     has_marks,
     shows_that_its_prompt_opened_a_thought,
-    stored_content,
+    without_thought,
 )
 
 
@@ -140,7 +140,7 @@ class Judge:
         may_be_all_thought = bool(_hit_length_limit(choice, turn)) and not has_marks(text)
         starts_in_thought = may_be_all_thought and self._prompts_open_thoughts
         # This removes the thought from `text`.
-        return stored_content(text, starts_in_thought=starts_in_thought)
+        return without_thought(text, starts_in_thought=starts_in_thought)
 
     @cached_property
     def _prompts_open_thoughts(self) -> bool:

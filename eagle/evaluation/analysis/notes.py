@@ -115,7 +115,7 @@ def replay_notes(run: RunLog, totals: Totals) -> list[str]:
     return notes
 
 
-def paused_notes(totals: Totals) -> list[str]:
+def paused_drafting_notes(totals: Totals) -> list[str]:
     """Return a note if `--tree auto` skipped drafting in enough rounds to lower tau notably."""
     if totals.undrafted_rounds <= _NOTABLE_PAUSED_SHARE * totals.rounds:
         return []

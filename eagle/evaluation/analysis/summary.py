@@ -196,7 +196,7 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
     summary["notes"] += notes.replay_notes(run, totals)
     summary["notes"] += plain_request_notes(run)
     if summary["automatic_tree"]:  # --tree auto pauses drafting while drafts do not pay.
-        summary["notes"] += notes.paused_notes(totals)
+        summary["notes"] += notes.paused_drafting_notes(totals)
 
     if baseline:
         summary |= _compare_with_baseline(run, baseline, questions)

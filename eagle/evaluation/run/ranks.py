@@ -27,8 +27,9 @@ Result = TypeVar("Result")  # A result must be serializable as JSON.
 _TIMEOUT = timedelta(days=7)  # torchrun notices a dead rank, so no short timeout is needed.
 _MAX_PIECE_BYTES = 2**22  # The store refuses a message of over 8 MiB, so long ones go in pieces.
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-# This counter gives each call of `agree` or `merge` its own keys in the store. Every rank makes the
-# same calls in the same order, so all the ranks get the same number for a call.
+# This counter gives each call of `broadcast_from_rank_0` or `merge` its own keys in the store.
+# Every rank makes the same calls in the same order, so all the ranks get the same number for a
+# call.
 _exchange_numbers = count()
 
 
@@ -51,7 +52,7 @@ class Ranks:
             return asked
         return device_of_rank(asked, int(os.environ.get("LOCAL_RANK", "0")))
 
-    def agree(self, decide: Callable[[], Result]) -> Result:
+    def broadcast_from_rank_0(self, decide: Callable[[], Result]) -> Result:
         """Call `decide` on rank 0 only, and return its result on every rank."""
         if self.count == 1:
             return decide()
@@ -98,7 +99,7 @@ class Ranks:
         self._send(f"{prefix}/{next_to_send}", [])
         if self.rank == 0:
             yield from self._collect(prefix, next_to_yield, wait=True)
-        self.agree(lambda: None)  # No rank goes on until rank 0 has every result.
+        self.broadcast_from_rank_0(lambda: None)  # No rank goes on until rank 0 has every result.
 
     def _collect(self, prefix: str, first_job: int, *, wait: bool) -> Iterator[Any]:
         """Yield the results from `first_job` on. Without `wait`, stop at the first missing one."""

@@ -145,7 +145,9 @@ def evaluate(
 
     with ExitStack() as locks:
         # Only rank 0 opens the files. It then sends the result to all the other ranks.
-        launch_id, answered_ids = ranks.agree(lambda: _open_files(runs, questions, locks))
+        launch_id, answered_ids = ranks.broadcast_from_rank_0(
+            lambda: _open_files(runs, questions, locks)
+        )
         backlogs = _backlogs(runs, questions, answered_ids)
         chunks = _chunks(backlogs, questions, ranks.count)
         for backlog in backlogs:

@@ -74,6 +74,6 @@ class AnchoredAttention:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         config = self._config
         window = config.shape.windows[layer]
-        ranges = self._packing.up_to(self._slot_anchors, self._slot_distances, window)
+        ranges = self._packing.ranges_up_to(self._slot_anchors, self._slot_distances, window)
         ranges = replace(ranges, group=config.block_size, is_causal=config.causal[layer])
         return self._packing.attention(query, ranges, self._context[layer], [(key, value)])

@@ -126,10 +126,9 @@ def parse_block_config(keys: BlockKeys, fields: Fields, source: object) -> Block
         0 <= keys.mask_token_id < shape.vocab_size,
         f"{source}: mask_token_id must be a token of the vocabulary",
     )
-    # A block head's layers must be as wide as the target's.
     require(
         fields.get("target_hidden_size") in (None, shape.hidden_size),
-        f"{source} has a target_hidden_size other than its own, which no block head here applies",
+        f"{source}: a block head's target_hidden_size must equal its hidden_size",
     )
     require(1 <= levels <= MAX_LEVELS, f"{source}: a block must draft 1 to {MAX_LEVELS} tokens")
     require(

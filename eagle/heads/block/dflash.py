@@ -314,7 +314,7 @@ class BlockDrafting(StaticDrafting):
     def advance(self, committed: Committed) -> None:
         """Add the committed tokens to the context, and note each row's new root."""
         # A prefix that a prompt shares with an earlier text is restored instead of recomputed.
-        num_restored_tokens = self.cache.resume(committed)
+        num_restored_tokens = self.cache.restore_shared_prefixes(committed)
         uncached = committed.without_first(num_restored_tokens)
 
         # The cache grows a chunk at a time. `chunk` is a slice of the token axis. `attention` knows

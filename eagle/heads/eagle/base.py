@@ -133,7 +133,7 @@ class EagleDrafting(StaticDrafting):
     def advance(self, committed: Committed) -> None:
         """Run the committed tokens into the cache. Each row's last output is its root's state."""
         # A prefix that a prompt shares with an earlier text is restored instead of recomputed.
-        num_restored_tokens = self.cache.resume(committed)
+        num_restored_tokens = self.cache.restore_shared_prefixes(committed)
         uncached = committed.without_first(num_restored_tokens)
 
         # The cache grows a chunk at a time. `chunk` is a slice of the token axis, and `attend` is

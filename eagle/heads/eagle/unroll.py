@@ -68,7 +68,9 @@ class UnrolledAttention:
         window = self._windows[layer]
         # Each draft sees a range of its text, which ends at the column where the draft began. The
         # draft has since moved one position ahead for each level, which shifts a sliding window.
-        visible_text = self._packing.up_to(self._start_columns, ahead=len(draft_kv), window=window)
+        visible_text = self._packing.ranges_up_to(
+            self._start_columns, ahead=len(draft_kv), window=window
+        )
         if window:
             draft_kv = draft_kv[-window:]
         return self._packing.attention(query, visible_text, text_kv, draft_kv)

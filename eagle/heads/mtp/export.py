@@ -17,7 +17,7 @@ from torch import Tensor
 
 from eagle.errors import EagleError, require
 from eagle.heads.files import Fields, HeadFiles, Tensors
-from eagle.heads.mtp.families import family_of, layer_config
+from eagle.heads.mtp.families import layer_config, mtp_family_of
 from eagle.heads.mtp.head import MtpHead
 from eagle.heads.mtp.tensors import mtp_tensors
 from eagle.models.hf.mtp_layer import unstack_experts
@@ -48,7 +48,7 @@ def write_into_target(
     config = read_config(target / "config.json")
     text_config = text_fields(config)
     shards = weight_files(target)
-    family = family_of(text_config)
+    family = mtp_family_of(text_config)
     if family is None:
         model_type = text_config["model_type"]
         raise EagleError(f"no engine reads an MTP head in a model of the type {model_type}")

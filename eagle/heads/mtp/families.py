@@ -91,7 +91,7 @@ FAMILIES = {
 """The family of each `model_type` that may ship with an MTP head."""
 
 
-def family_of(fields: Mapping[str, Any]) -> Family | None:
+def mtp_family_of(fields: Mapping[str, Any]) -> Family | None:
     """Return the family of a text model's config, or None if its type has no MTP head."""
     return FAMILIES.get(str(fields.get("model_type")))
 

@@ -19,7 +19,7 @@ from eagle.heads.config import checked_draft_vocab_size
 from eagle.heads.eagle.base import EagleHead
 from eagle.heads.eagle.config import EagleConfig, new_layer_fields
 from eagle.heads.files import Fields
-from eagle.heads.mtp.families import family_of, layer_config
+from eagle.heads.mtp.families import layer_config, mtp_family_of
 from eagle.heads.validation import ConfigKeys, JsonObject, OptionalSize
 from eagle.models.hf.mtp_layer import MtpLayer, layer_architecture
 from eagle.nn.architecture import Architecture
@@ -80,8 +80,8 @@ class MtpHead(EagleHead):
         # Despite its name, `target.family` is transformers' config of the target. It is None for a
         # target that runs on our own Llama-style layers, or that is not decoder-only.
         target_config = target.family
-        # `family_of` returns None unless the target's family has MTP heads.
-        if target_config and family_of(target_config):
+        # `mtp_family_of` returns None unless the target's family has MTP heads.
+        if target_config and mtp_family_of(target_config):
             layer = layer_config(target_config)
         else:
             layer = new_layer_fields(target)
@@ -103,7 +103,7 @@ class MtpHead(EagleHead):
     def parse_config(cls, fields: Fields, source: object) -> MtpConfig:
         keys = _MtpKeys.read(fields, source)
         layer = keys.layer_config
-        is_of_mtp_family = family_of(layer) is not None
+        is_of_mtp_family = mtp_family_of(layer) is not None
         # `new_fields` gives a head a Llama layer if the target's family has no MTP heads.
         require(
             is_of_mtp_family or layer.get("model_type") == "llama",

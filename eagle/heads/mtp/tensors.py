@@ -15,7 +15,7 @@ from torch import Tensor
 
 from eagle.errors import require, some_of
 from eagle.heads.files import Fields
-from eagle.heads.mtp.families import Family, family_of
+from eagle.heads.mtp.families import Family, mtp_family_of
 from eagle.models.hf.mtp_layer import matrices_per_expert, stacked_place
 from eagle.nn.architecture import quantization_of, text_fields
 from eagle.nn.checkpoint import Checkpoint, CheckpointView
@@ -121,7 +121,7 @@ class MtpTensors(CheckpointView):
 
 def mtp_tensors(config: Fields, checkpoint: Checkpoint) -> MtpTensors | None:
     """Return the MTP head in a target's checkpoint, or None if the checkpoint has no such head."""
-    family = family_of(text_fields(config))
+    family = mtp_family_of(text_fields(config))
     if family is None:
         return None
     tensors = MtpTensors(checkpoint, family, config)
@@ -131,7 +131,7 @@ def mtp_tensors(config: Fields, checkpoint: Checkpoint) -> MtpTensors | None:
 def holds_mtp_head(folder: Path) -> bool:
     """Return whether `folder` holds a target that ships with an MTP head."""
     config = read_config(folder / "config.json")
-    if family_of(text_fields(config)) is None:
+    if mtp_family_of(text_fields(config)) is None:
         return False  # The weights of other families need not be opened.
     return mtp_tensors(config, Checkpoint(folder)) is not None
 

@@ -75,7 +75,7 @@ def _refuse_ignored_sizes(files: TargetFiles, config: Any) -> None:
     ignored = [
         key
         for key in _TEXT_MODEL_SIZE_KEYS
-        if key in files.config and files.config[key] != global_value(text_config, key)
+        if key in files.config and files.config[key] != config_value(text_config, key)
     ]
     require(
         not ignored,
@@ -125,7 +125,7 @@ def stated_rope(files: TargetFiles) -> dict[str, Any]:
     return _rope_of(files.transformers_config().get_text_config())
 
 
-def global_value(config: Any, key: str) -> Any:
+def config_value(config: Any, key: str) -> Any:
     """Return a config's value for `key`, or None if it has none.
 
     If the value varies by layer, as in Gemma 4, return that of layer 0.
@@ -138,8 +138,8 @@ def global_value(config: Any, key: str) -> Any:
 
 def logit_factor(config: Any) -> float:
     """Return the factor on a model's logits. Cohere multiplies them, and Granite divides them."""
-    multiplier = global_value(config, "logit_scale")
-    divisor = global_value(config, "logits_scaling")
+    multiplier = config_value(config, "logit_scale")
+    divisor = config_value(config, "logits_scaling")
     return float((multiplier or 1) / (divisor or 1))
 
 
@@ -152,13 +152,13 @@ def output_sizes(layer: Any) -> tuple[int, int]:
 
 def _stated_size(config: Any, key: str) -> int | None:
     """Return a config's value if it is a positive integer, and otherwise None."""
-    value = global_value(config, key)
+    value = config_value(config, key)
     return value if type(value) is int and value > 0 else None
 
 
 def _rope_of(config: Any) -> dict[str, Any]:
     """Return the RoPE that a config's full-attention layers apply to text."""
-    rope = global_value(config, "rope_parameters")
+    rope = config_value(config, "rope_parameters")
     if not rope:
         return {}
     if rope.get("full_attention"):  # Some configs have a RoPE for each type of layer.

@@ -8,7 +8,7 @@ import torch
 from eagle.errors import require
 from eagle.models.decoder import LoadedDecoder
 from eagle.models.files import TargetFiles
-from eagle.models.hf.architecture import empty_model, global_value
+from eagle.models.hf.architecture import config_value, empty_model
 from eagle.models.hf.loading import load_model
 from eagle.models.hf.probe import probed_decoder
 from eagle.models.placement import Placement
@@ -23,7 +23,7 @@ def check_sharding(files: TargetFiles, group_size: int) -> None:
         config.base_model_tp_plan,
         f"transformers cannot shard {files.name}; use --features server",
     )
-    kv_heads = global_value(config, "num_key_value_heads")
+    kv_heads = config_value(config, "num_key_value_heads")
     if not kv_heads:
         kv_heads = config.num_attention_heads
     require(

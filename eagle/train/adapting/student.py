@@ -101,7 +101,9 @@ class Student:
             batch = self._batcher.batch(
                 samples,
                 [example.features for example in examples],
-                scale=self._batcher.scale_for(samples),  # This makes the loss a mean over tokens.
+                scale=self._batcher.loss_scale_for(
+                    samples
+                ),  # This makes the loss a mean over tokens.
                 vocabulary=vocabulary.sample(_SETTINGS.loss_vocab_size, samples, seed),
                 seed=seed,
             )

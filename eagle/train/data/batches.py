@@ -84,8 +84,8 @@ class Batcher:
     ) -> TrainingBatch:
         """Lay `samples` end to end, each with its `features` [tokens, width].
 
-        `scale` multiplies every column's weight. With the scale from `scale_for`, the weights add
-        up to 1, so the loss is a mean. `vocabulary` lists the draft ids that the step's softmax
+        `scale` multiplies every column's weight. With the scale from `loss_scale_for`, the weights
+        add up to 1, so the loss is a mean. `vocabulary` lists the draft ids that the step's softmax
         covers, or is None for all of them.
         """
         # Column t reads feature t and token t + 1. It should predict token t + 2 and the last
@@ -116,7 +116,7 @@ class Batcher:
             anchor_weights=anchor_weights,
         )
 
-    def scale_for(self, samples: Sequence[Sample]) -> float:
+    def loss_scale_for(self, samples: Sequence[Sample]) -> float:
         """Return the scale with which the weights of these conversations add up to 1."""
         return 1 / sum(float(self._column_weights(sample).sum()) for sample in samples)
 

@@ -71,7 +71,7 @@ class Sample:
         return replace(self, tokens=self.tokens[:length], answered=self.answered[:length])
 
 
-class AnswerTooLate(EagleError):
+class AnswerBeyondMaxLength(EagleError):
     """No answer of a conversation begins within --max-length.
 
     `cut_tokens` is the number of answer tokens that are lost.
@@ -88,7 +88,7 @@ def cut_to_length(sample: Sample, max_length: int) -> Sample:
     require(sample.answered[1:].any(), "it has no assistant's answer")
     cut_tokens = int(sample.answered[max_length:].sum())
     if not sample.answered[1:max_length].any():
-        raise AnswerTooLate(max_length, cut_tokens)
+        raise AnswerBeyondMaxLength(max_length, cut_tokens)
     return replace(sample.truncated(max_length), cut_tokens=cut_tokens)
 
 

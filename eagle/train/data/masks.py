@@ -16,7 +16,7 @@ from eagle.conversations.script import Message, text_of
 from eagle.text.chat import Chat
 from eagle.text.rendering import CONTENT
 from eagle.train.data.answer_texts import WrittenAnswer, without_whitespace, written_answer
-from eagle.train.data.corpus import AnswerTooLate
+from eagle.train.data.corpus import AnswerBeyondMaxLength
 from eagle.train.data.masked_sequence import MaskedSequence
 from eagle.train.data.preformatted import mask_preformatted
 from eagle.train.data.stored_ids import ids_match_answer, split_off_eos
@@ -154,7 +154,7 @@ class Masker:
         """Count answers that begin after `max_length`, or raise if that leaves nothing to train."""
         num_tokens = sum(self.chat.count_tokens(_all_text_of(answer)) for answer in answers)
         if is_every_answer:
-            raise AnswerTooLate(self.max_length, num_tokens)
+            raise AnswerBeyondMaxLength(self.max_length, num_tokens)
         self.unread_tokens += num_tokens
         self.omissions["conversations have answers that start after --max-length"] += 1
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from eagle.train.data.corpus import AnswerTooLate
+from eagle.train.data.corpus import AnswerBeyondMaxLength
 from eagle.utils.terminal import printable
 
 MAX_LOGGED_ROWS = 10
@@ -27,7 +27,7 @@ class Skipped:
         """
         row = printable(f"{location}: {cause}")
         self.rows.append(row)
-        if isinstance(cause, AnswerTooLate):
+        if isinstance(cause, AnswerBeyondMaxLength):
             self.cut_tokens += cause.cut_tokens
         if len(self.rows) <= self._max_logged:
             _log.warning("skipping %s", row)

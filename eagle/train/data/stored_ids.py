@@ -42,17 +42,17 @@ def _ids_parse_as(
     parsed = reader.finish(chat.decode(tokens), chat.decode(eos, keep_special=True))
 
     parsed_content = without_whitespace(parsed.content)
-    stored_content = without_whitespace(text_of(answer))
+    without_thought = without_whitespace(text_of(answer))
     # The ids include the stop string, but the stored text does not.
     if decoded.stop_reason == "stop_string":
-        parsed_content = parsed_content[: len(stored_content)]
+        parsed_content = parsed_content[: len(without_thought)]
 
     parsed_thought = without_whitespace(parsed.thought)
     stored_thought = without_whitespace(answer.get("reasoning_content", ""))
     parsed_calls = [call._asdict() for call in parsed.calls]
     stored_calls = [call["function"] for call in answer.get("tool_calls", ())]
     return (
-        parsed_content == stored_content
+        parsed_content == without_thought
         and parsed_thought == stored_thought
         and parsed_calls == stored_calls
     )

@@ -28,8 +28,8 @@ from eagle.train.distilling.omissions import Counts, Omissions
 from eagle.train.distilling.served import ServedAnswerer
 from eagle.train.distilling.stored_lines import (
     WrittenConversation,
-    first_made_with,
     open_for_appending,
+    settings_of_first_conversation,
 )
 from eagle.train.options import DistillOptions
 from eagle.utils.appending import append_records
@@ -87,7 +87,7 @@ def run_distillation(options: DistillOptions, models: Models | None = None) -> C
 
 def _make_answerer(options: DistillOptions, models: Models | None, ranks: Ranks) -> Answerer:
     # When a file is resumed, these are the settings with which its first conversation was written.
-    earlier_settings = first_made_with(options.output)
+    earlier_settings = settings_of_first_conversation(options.output)
     if options.client.server:
         with stage("contacting the server"):
             return ServedAnswerer(options, earlier_settings)
@@ -103,7 +103,7 @@ def _add_missing_conversations(
     """Answer the jobs that the output lacks. Return how many conversations it then holds."""
     settings = answerer.made_with  # These decide the text, and every line of the file records them.
     # Rank 0 reads the file, and sends its conversations to the other ranks as lists of fields.
-    stored = ranks.agree(lambda: open_for_appending(options.output, settings))
+    stored = ranks.broadcast_from_rank_0(lambda: open_for_appending(options.output, settings))
     conversations = [WrittenConversation(*fields) for fields in stored]
     written_by_id = {conversation.id: conversation for conversation in conversations}
 

@@ -36,7 +36,7 @@ class WrittenConversation(NamedTuple):
     """Why the conversation lacks its later turns, if it does."""
 
 
-def first_made_with(path: Path) -> dict[str, Any]:
+def settings_of_first_conversation(path: Path) -> dict[str, Any]:
     """Return the settings of the file's first conversation, or an empty dict for a new file."""
     if not path.exists():
         return {}

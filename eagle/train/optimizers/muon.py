@@ -91,7 +91,7 @@ def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
     Each strip of rows is computed only from the diagonal rightwards, and is then mirrored.
     """
     size = len(left)
-    strip_height = _STRIP if hardware_of(left.device).prefers_small_blocks else size
+    strip_height = _STRIP if hardware_of(left.device).prefers_small_tensors else size
     product = left.new_empty(size, size)
     for start in range(0, size, strip_height):
         end = start + strip_height

@@ -32,16 +32,16 @@ import numpy as np
 
 from eagle.backends.cpu.kernels.block import (
     Block,
+    address_in_cache,
     block_of,
     cache_tensor_of,
-    cached_vector,
     position_of,
     scratch_slot_of,
 )
 from eagle.backends.cpu.kernels.compiler import (
+    CACHE_LINE_BYTES,
     FLOAT_BYTES,
     LANES,
-    LINE_BYTES,
     Array,
     aligned,
     ceil_div,
@@ -151,7 +151,7 @@ def attend(run: int, arguments: int, share: int) -> None:
         plane_bytes = FLOAT_BYTES * cache.entry_floats * kv_heads
         for page in range(page_count):
             slot = start_slot + page * PAGE
-            page_addresses[page] = cached_vector(block, cache, key_plane, row, kv_head, slot)
+            page_addresses[page] = address_in_cache(block, cache, key_plane, row, kv_head, slot)
             page_addresses[page_count + page] = page_addresses[page] + plane_bytes
         listed = 2 * page_count
         page_addresses[listed : listed + _PREFETCH_PAGES] = page_addresses[listed - 1]
@@ -355,7 +355,7 @@ def _transpose_keys(
             # Prefetch one square's worth of the later keys, as a contiguous range. The earlier
             # squares have covered `byte_offset * LANES` bytes of those keys, so start after them.
             later_keys = vectors.at(vectors.at(half_keys, prefetch_distance), byte_offset, LANES)
-            for line_offset in range(0, square_bytes, LINE_BYTES):
+            for line_offset in range(0, square_bytes, CACHE_LINE_BYTES):
                 vectors.prefetch(vectors.at(later_keys, line_offset))
 
             square = vectors.at(half_keys, byte_offset)
@@ -426,7 +426,7 @@ def _add_weighted_values(
     def load_values(slot: Value, _tile_queries: int) -> list[Value]:
         """Load one slot's PANEL_WIDTH values as two vectors, and prefetch a later slot's."""
         value = vectors.at(values, slot, value_stride)
-        for line_offset in range(0, PANEL_ROW_BYTES, LINE_BYTES):
+        for line_offset in range(0, PANEL_ROW_BYTES, CACHE_LINE_BYTES):
             vectors.prefetch(vectors.at(vectors.at(value, prefetch_distance), line_offset))
 
         halves = []

@@ -145,7 +145,7 @@ def position_of(block: Block, row: int, scratch_slot: int) -> int:
 
 
 @helper
-def cached_vector(
+def address_in_cache(
     block: Block, pages: CacheTensor, plane: int, row: int, head: int, slot: int
 ) -> int:
     """Return the address of the key or the value in one of a row's slots.

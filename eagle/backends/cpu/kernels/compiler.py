@@ -28,8 +28,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 FLOAT_BYTES = 4
 INT64_BYTES = 8
-LINE_BYTES = 64  # A line is the unit in which the CPU's caches hold memory.
-LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
+CACHE_LINE_BYTES = 64  # A line is the unit in which the CPU's caches hold memory.
+CACHE_LINE_FLOATS = CACHE_LINE_BYTES // FLOAT_BYTES
 
 
 def _cpu_features() -> set[str]:
@@ -159,19 +159,19 @@ def rounded_up(count: int, multiple: int) -> int:
 
 
 @shared_helper
-def spaced_width(width: int) -> int:
+def padded_row_stride(width: int) -> int:
     """Round a row's `width`, in floats, up so that the row fills an odd number of cache lines.
 
     Rows that lie a power of two apart would compete for one set of the CPU's cache.
     """
-    odd_line_count = ceil_div(width, LINE_FLOATS) | 1
-    return odd_line_count * LINE_FLOATS
+    odd_line_count = ceil_div(width, CACHE_LINE_FLOATS) | 1
+    return odd_line_count * CACHE_LINE_FLOATS
 
 
 @helper
 def aligned(rows: int, width: int) -> Array:
     """Return an uninitialized array [rows, width] that starts at a cache line."""
-    memory = np.empty(rows * width + LINE_FLOATS, np.float32)
-    bytes_to_next_line = -start_of(memory) % LINE_BYTES
+    memory = np.empty(rows * width + CACHE_LINE_FLOATS, np.float32)
+    bytes_to_next_line = -start_of(memory) % CACHE_LINE_BYTES
     first = bytes_to_next_line // FLOAT_BYTES
     return memory[first : first + rows * width].reshape(rows, width)

@@ -9,9 +9,9 @@ new tokens in each row of the batch.
 """
 
 from eagle.backends.cpu.kernels.block import (
+    address_in_cache,
     block_of,
     cache_tensor_of,
-    cached_vector,
     position_of,
     scratch_slot_of,
 )
@@ -69,5 +69,7 @@ def store_keys_and_values(run: int, arguments: int, share: int) -> None:
             plane_offset, head = divmod(vector, kv_heads)  # The offset is 0 for keys, 1 for values.
             offset = FLOAT_BYTES * head_dim * (query_heads + vector)
             new_vector = address_of(run, source, flat_token) + offset
-            in_cache = cached_vector(block, pages, key_plane + plane_offset, batch_row, head, slot)
+            in_cache = address_in_cache(
+                block, pages, key_plane + plane_offset, batch_row, head, slot
+            )
             copy_floats(new_vector, in_cache, head_dim)

@@ -17,13 +17,13 @@ import numpy as np
 import torch
 
 from eagle.backends.cpu.kernels.compiler import (
+    CACHE_LINE_BYTES,
     FLOAT_BYTES,
-    LINE_BYTES,
     copy_floats,
     floats,
     helper,
+    padded_row_stride,
     rounded_up,
-    spaced_width,
     start_of,
 )
 from eagle.backends.cpu.kernels.matmul import (
@@ -131,10 +131,10 @@ def _expert_step(tile_name: str) -> Any:
         # The workspace holds one batch's sums, and then that batch's gathered input vectors. Those
         # vectors are padded, so that they do not compete for one set of the CPU's cache.
         vector_floats = iterations * input_step_bytes // FLOAT_BYTES
-        gathered_stride = FLOAT_BYTES * spaced_width(vector_floats)
+        gathered_stride = FLOAT_BYTES * padded_row_stride(vector_floats)
         gathered_floats = min(TOKENS_PER_READ, len(choices)) * gathered_stride // FLOAT_BYTES
         workspace = np.empty(SUMS_FLOATS + gathered_floats, np.float32)
-        sums = rounded_up(start_of(workspace), LINE_BYTES)
+        sums = rounded_up(start_of(workspace), CACHE_LINE_BYTES)
         gathered = sums + TOKENS_PER_READ * PANEL_ROW_BYTES
 
         experts_read = 0

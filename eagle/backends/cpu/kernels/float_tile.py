@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from eagle.backends.cpu.kernels.compiler import FLOAT_BYTES, LANES, LINE_BYTES, REGISTERS
+from eagle.backends.cpu.kernels.compiler import CACHE_LINE_BYTES, FLOAT_BYTES, LANES, REGISTERS
 from eagle.backends.cpu.kernels.vectors import (
     BYTE,
     FLOAT,
@@ -59,7 +59,7 @@ def float_tile(stored_type: str) -> Tile:
 
         def load_weights(step: Value, tile_tokens: int) -> list[Value]:
             if should_prefetch(tile_tokens):
-                for line_offset in range(0, step_bytes, LINE_BYTES):
+                for line_offset in range(0, step_bytes, CACHE_LINE_BYTES):
                     later_weights = vectors.at(prefetch_start, step, prefetch_stride)
                     vectors.prefetch(vectors.at(later_weights, line_offset))
             return _load_as_floats(vectors, vectors.at(weights, step, step_bytes), stored_type)

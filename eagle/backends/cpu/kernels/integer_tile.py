@@ -28,9 +28,9 @@ The functions here emit LLVM instructions through a `Vectors`, while a kernel is
 from llvmlite import ir
 
 from eagle.backends.cpu.kernels.compiler import (
+    CACHE_LINE_BYTES,
     FLOAT_BYTES,
     LANES,
-    LINE_BYTES,
     REGISTERS,
     IntegerDot,
     shared_helper,
@@ -82,7 +82,7 @@ def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
     # products need more temporary vectors on AVX2.
     max_tokens = 4 if REGISTERS == 16 and bits == 8 else 6
     group_bytes = weight_group_bytes(bits)
-    cache_lines_per_group = group_bytes // LINE_BYTES
+    cache_lines_per_group = group_bytes // CACHE_LINE_BYTES
 
     def emit(
         vectors: Vectors,

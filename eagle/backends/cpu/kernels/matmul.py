@@ -30,9 +30,9 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from eagle.backends.cpu.kernels.compiler import (
+    CACHE_LINE_BYTES,
     INTEGER_DOTS,
     LANES,
-    LINE_BYTES,
     WIDENS_FLOAT16,
     ceil_div,
     copy_floats,
@@ -279,7 +279,7 @@ def _multiplying_step(tile_name: str) -> Any:
         input_stride = stride_of(run, source)
         batches = ceil_div(tokens, TOKENS_PER_READ)
         workspace = np.empty(SUMS_FLOATS, np.float32)
-        sums = rounded_up(start_of(workspace), LINE_BYTES)
+        sums = rounded_up(start_of(workspace), CACHE_LINE_BYTES)
 
         for batch in range(batches):
             first_token = batch * tokens // batches

@@ -29,17 +29,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eagle.backends.cpu.kernels.compiler import (
+    CACHE_LINE_BYTES,
+    CACHE_LINE_FLOATS,
     FLOAT_BYTES,
     INT64_BYTES,
-    LINE_BYTES,
-    LINE_FLOATS,
     Array,
     compiled,
     floats,
     helper,
+    padded_row_stride,
     pointer,
     rounded_up,
-    spaced_width,
     start_of,
 )
 from eagle.backends.cpu.kernels.threads import (
@@ -57,7 +57,7 @@ _LAUNCH_SIGNATURE = "void(int64[:, ::1], int64[::1], int64, int64, int64, int64[
 _MAX_ARGUMENTS = 12
 _SPINS_BEFORE_YIELDING = 2000
 # Each counter has two cache lines to itself, so that threads do not contend for a neighbour's line.
-_COUNTER_SPACING = 2 * LINE_BYTES // INT64_BYTES
+_COUNTER_SPACING = 2 * CACHE_LINE_BYTES // INT64_BYTES
 # With these options, numba parallelizes only explicit `prange` loops. Its automatic parallelization
 # of array code is turned off.
 _ONLY_PRANGE = dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", "fusion"], False)
@@ -108,7 +108,7 @@ class Program:
             number = len(self._row_strides)  # The array has one stride for each existing buffer.
             self._scratch_buffers[name, width] = Buffer(number, width)
             # The rows are padded, so that they do not compete for one set of the CPU's cache.
-            self._row_strides = np.append(self._row_strides, spaced_width(width))
+            self._row_strides = np.append(self._row_strides, padded_row_stride(width))
         return self._scratch_buffers[name, width]
 
     def add(self, function: Any, *arguments: int | Buffer) -> None:
@@ -278,12 +278,14 @@ def _launch(
     # From _BUFFERS on, the table holds an (address, stride) pair for each buffer.
     table = np.empty(_BUFFERS + 2 * buffer_count, np.int64)
 
-    scratch_floats = LINE_FLOATS  # The spare line lets the first buffer start at a cache line.
+    scratch_floats = (
+        CACHE_LINE_FLOATS  # The spare line lets the first buffer start at a cache line.
+    )
     for buffer in range(_FIRST_SCRATCH, buffer_count):
         scratch_floats += tokens * row_strides[buffer]
     scratch = np.empty(scratch_floats, np.float32)
 
-    free_address = rounded_up(start_of(scratch), LINE_BYTES)
+    free_address = rounded_up(start_of(scratch), CACHE_LINE_BYTES)
     for buffer in range(buffer_count):
         row_bytes = FLOAT_BYTES * row_strides[buffer]
         if buffer == _INPUT:

@@ -38,10 +38,10 @@ from eagle.backends.cpu.kernels.block import (
     scratch_slot_of,
 )
 from eagle.backends.cpu.kernels.compiler import (
+    CACHE_LINE_BYTES,
+    CACHE_LINE_FLOATS,
     FLOAT_BYTES,
     INT64_BYTES,
-    LINE_BYTES,
-    LINE_FLOATS,
     ceil_div,
     copy_floats,
     floats,
@@ -101,9 +101,12 @@ def convolve(run: int, arguments: int, share: int) -> None:
     all_channels = windows.entry_floats
 
     # The threads share out the channels, in whole cache lines.
-    cache_lines = share_of(run, share, ceil_div(all_channels, LINE_FLOATS))
-    offset = LINE_BYTES * cache_lines.start
-    channels = min(LINE_FLOATS * cache_lines.stop, all_channels) - LINE_FLOATS * cache_lines.start
+    cache_lines = share_of(run, share, ceil_div(all_channels, CACHE_LINE_FLOATS))
+    offset = CACHE_LINE_BYTES * cache_lines.start
+    channels = (
+        min(CACHE_LINE_FLOATS * cache_lines.stop, all_channels)
+        - CACHE_LINE_FLOATS * cache_lines.start
+    )
     if channels <= 0:
         return
 
@@ -156,8 +159,8 @@ def scan(run: int, arguments: int, share: int) -> None:
     key_dim = states.entry_floats // value_dim
     queries_bytes = FLOAT_BYTES * key_heads * key_dim
     # The workspace has room to spare, so that the working state can start at a CPU cache line.
-    workspace = np.empty(states.entry_floats + LINE_FLOATS, np.float32)
-    working_state = rounded_up(start_of(workspace), LINE_BYTES)
+    workspace = np.empty(states.entry_floats + CACHE_LINE_FLOATS, np.float32)
+    working_state = rounded_up(start_of(workspace), CACHE_LINE_BYTES)
 
     for task in share_of(run, share, len(block.lengths) * heads):
         row, head = divmod(task, heads)

@@ -9,7 +9,7 @@ import threading
 import torch
 from torch import Tensor
 
-from eagle.backends.cpu.kernels.compiler import LINE_BYTES, rounded_up
+from eagle.backends.cpu.kernels.compiler import CACHE_LINE_BYTES, rounded_up
 from eagle.core.tensors import zeros_in_huge_pages
 
 _SHARED_BLOCK_BYTES = 32 * 1024**2
@@ -22,7 +22,7 @@ _unused = zeros_in_huge_pages(0)  # This is the part of the shared block that is
 def allocate(size: int) -> Tensor:
     """Return at least `size` zero bytes that start at a cache line."""
     global _unused
-    size = rounded_up(size, LINE_BYTES)
+    size = rounded_up(size, CACHE_LINE_BYTES)
     if size > _MAX_SHARING_BYTES:
         return zeros_in_huge_pages(size)
 
