@@ -3,9 +3,9 @@
 `check_plugin` makes a tiny random target on the spot, so it needs no download. It then decodes with
 the given parts (the plug-ins under test), and checks three contracts.
 
-- **Lossless.** The output is the target's own. Where the rule promises plain decoding's tokens, the
-  tokens are compared. Where it promises only the target's distribution, that distribution is
-  computed exactly for one round, and tested statistically on whole answers.
+- **Lossless.** Speculation does not change the target's output. Where the rule promises plain
+  decoding's tokens, the tokens are compared. Where it promises only the target's distribution, that
+  distribution is computed exactly for one round, and tested statistically on whole answers.
 - **Batch equals single.** A request gets the same tokens and rounds in a batch as it does alone.
 - **Save and load.** A head that is saved and loaded again drafts the same as it did in training.
 """
@@ -176,7 +176,7 @@ def _default_tree(model: Model, method: Options) -> Options:
 
 
 def _check_lossless(model: Model, method: Options) -> str:
-    """Check that the output is the target's own, as far as the rule promises that."""
+    """Check that speculation leaves the target's output unchanged, as far as the rule promises."""
     rule_options = {"accept": method.get("accept", "exact")}
     rule = build_rule(make_options(SamplingOptions, rule_options, "check_plugin()"))
 

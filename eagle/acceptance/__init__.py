@@ -1,9 +1,9 @@
 """Acceptance rules, which decide how much of a verified draft tree is kept.
 
 The target scores every node of a tree in one forward pass. A rule then picks one path down from
-the root, and one token of the target's own to follow that path. So a round always emits at least
-one token. Throughout this package, p is the target's distribution of the next token, q is the
-drafter's, and x is a drafted token.
+the root. It also picks one more token from the target's distribution, to follow that path. So a
+round always emits at least one token. Throughout this package, p is the target's distribution of
+the next token, q is the drafter's, and x is a drafted token.
 
 | Rule        | Keeps x                                              | Output when sampling    |
 |-------------|------------------------------------------------------|-------------------------|

@@ -14,8 +14,8 @@ where q loses x because siblings are sampled without replacement. When no siblin
 round's last token is drawn from the current p. A child that was picked rather than sampled was
 certain to be drafted, so it has q(x) = 1.
 
-The output follows the target's distribution, but its tokens differ from those that plain sampling
-draws with the same seed.
+The output follows the target's distribution, but plain sampling draws different tokens with the
+same seed.
 """
 
 import torch

@@ -46,7 +46,7 @@ def is_raw(prompt: Prompt) -> bool:
 
 
 def _chat_prompt(target: Target, messages: list[Any], system_prompt: str | None) -> TokenPrompt:
-    """Apply the chat template. `system_prompt` is used unless `messages` start with their own."""
+    """Apply the chat template. `system_prompt` is ignored if a system message comes first."""
     if system_prompt and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system_prompt}, *messages]
     return target.chat.prompt(messages)

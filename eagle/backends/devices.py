@@ -52,7 +52,7 @@ def device_flag(device: torch.device) -> str:
 def device_of_rank(name: str, local_rank: int) -> str:
     """Return the device of the process `local_rank`, in a run that was given `--device name`.
 
-    Each process gets a GPU of its own, unless `name` means the CPU or one GPU by its number.
+    Each process gets a different GPU, unless `name` means the CPU or a numbered GPU (`cuda:1`).
     """
     return f"cuda:{local_rank}" if _means_any_gpu(name) else name
 

@@ -1,8 +1,8 @@
 """Turn on a decoder's optimized kernels, or *fast paths*, if they give plain torch's logits.
 
-The paths are tried in turn on a small input, each on top of those that passed before it. A path
-that differs or raises an error is switched off again, with a warning. `decoder.fast_paths` then
-names exactly the paths in use, which is what an answer file records.
+The paths are tried in turn on a small input. Each path that passes stays on while the later paths
+are tried. A path that changes the logits or raises an error is switched off again, with a warning.
+`decoder.fast_paths` then names exactly the paths in use, which is what an answer file records.
 """
 
 from contextlib import nullcontext

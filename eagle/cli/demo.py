@@ -38,7 +38,7 @@ class DemoOptions:
     max_new_tokens: int = 80
     """The most tokens in an answer."""
     ea_model_path: str | None = None
-    """The trained head. The default is the bundled one."""
+    """The trained head. The default is the head that is bundled with this package."""
     target: TargetOptions = field(default_factory=lambda: TargetOptions(dtype="float32"))
 
     def __post_init__(self) -> None:

@@ -30,14 +30,14 @@ class DynamicSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class EvalScript:
-    """How one script's defaults differ from those of `eagle eval`."""
+    """The defaults in which one script differs from `eagle eval`."""
 
     job: Literal["answer", "alpha", "baseline"] = "answer"
     """Whether the script speculates, measures n-alpha on a chain, or decodes plainly."""
     bench_name: str | None = None
     temperature: float = 0.0
     template: str | None = None
-    """The chat template for a model that has none of its own."""
+    """The chat template to use if the model comes without a template."""
     system_prompt: str | None = None
     dynamic_sizes: DynamicSizes | None = None
     """The default sizes, for a script that drafts a dynamic tree."""
@@ -64,7 +64,7 @@ class EvalScript:
         return EvalOptions(system_prompt=self.system_prompt, draft=self.draft, sampling=sampling)
 
     def with_our_flag_names(self, arguments: Sequence[str]) -> list[str]:
-        """Replace the script's own flags with those of `eagle eval`, also in `--flag=value`."""
+        """Rename the script's flags as `eagle eval` spells them, also in `--flag=value`."""
         translated = []
         for argument in arguments:
             flag, equals, value = argument.partition("=")

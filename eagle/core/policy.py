@@ -13,7 +13,7 @@ from eagle.core.records import AcceptedPath, Generation
 from eagle.core.tree import Tree
 from eagle.errors import UnsoundPair
 
-# A clock returns the time in seconds. Tests pass a scripted one in place of the real one.
+# A clock returns the time in seconds. Tests pass a fake clock that returns scripted times.
 Clock = Callable[[], float]
 # A static tree names each node by ranks: (0, 2) is the third-best child of the root's best child.
 RankPaths = tuple[tuple[int, ...], ...]

@@ -86,7 +86,7 @@ class Sampler:
 
 
 class Filters(NamedTuple):
-    """Which filters at least one row of a batch uses. A CUDA graph contains only those."""
+    """Whether any row of a batch uses each filter. A CUDA graph leaves out the unused filters."""
 
     top_k: bool
     top_p: bool
@@ -94,7 +94,7 @@ class Filters(NamedTuple):
 
 
 class RowSampler(Sampler):
-    """A sampler whose settings are tensors [rows, 1, 1], so that each row has its own.
+    """A sampler whose settings are tensors [rows, 1, 1], so that they can differ between rows.
 
     The settings are then inputs of a CUDA graph, and one graph serves every temperature and filter.
     A greedy row has a temperature of 1 and no filter, and gets no noise.
@@ -197,5 +197,5 @@ def _largest_probabilities(probabilities: Tensor, top_p: float) -> Tensor:
     largest = probabilities.topk(min(_USUAL_NUCLEUS_SIZE, probabilities.shape[-1])).values
     if (largest.sum(-1) >= top_p).all():
         return largest
-    # The nucleus is unusually large, so everything must be sorted. NumPy's sort is the faster one.
+    # The nucleus is unusually large, so everything must be sorted. NumPy sorts faster than torch.
     return torch.from_numpy(np.sort(probabilities.numpy())).flip(-1)

@@ -67,7 +67,7 @@ def describe(value: object) -> str:
 
 
 def map_tensors(function: Callable[..., Tensor], *values: Any) -> Any:
-    """Apply `function` to every tensor inside nested tuples and dataclasses, and rebuild those.
+    """Rebuild nested tuples and dataclasses, with `function` applied to every tensor inside.
 
     Several `values` must have the same structure, and `function` then gets one tensor from each.
     Anything that is not a tensor is taken from the first value.

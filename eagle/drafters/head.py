@@ -105,9 +105,10 @@ def open_head(
 ) -> StoredHead:
     """Open the head at `path`, or the target's default head, and check it against the target.
 
-    `changes` are the keys of --head-config, which replace those of the head's config. Some configs
-    have several possible meanings, called *readings*. Without `changes`, the head drafts a short
-    text under each reading, and the best one is kept. That test loads the target's weights.
+    `changes` comes from --head-config, and overrides the same keys in the head's config. Some
+    configs have several possible meanings, called *readings*. Without `changes`, the head drafts a
+    short text under each reading, and the best reading is kept. That test loads the target's
+    weights.
     """
     target = models.target
     folder = head_path(path) if path else _default_head(target)
@@ -145,7 +146,7 @@ def own_head(target: Target) -> str | None:
 
 
 def _default_head(target: Target) -> str:
-    """Return the folder of the target's own MTP head, or else that of the bundled head."""
+    """Return the target's folder if it holds an MTP head, or else the bundled head's folder."""
     mtp_folder = own_head(target)
     return str(BUNDLED_HEAD) if mtp_folder is None else mtp_folder
 

@@ -1,6 +1,6 @@
 """Draft with a small language model, as in the original speculative sampling.
 
-The draft model has a KV cache of its own, and runs once for each level of the tree, under the same
+The draft model has a separate KV cache. It runs once for each level of the tree, under the same
 kind of tree mask as the target. The nodes' keys and values go into *scratch slots*, the temporary
 part of the cache after the committed text. When the target has accepted a path, the slots of that
 path are committed, so an accepted draft is not run again.

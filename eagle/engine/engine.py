@@ -81,7 +81,7 @@ class Engine:
     cores: Callable[[], AbstractContextManager[object]] = nullcontext
     """Returns a context that sets the number of CPU threads for one step."""
     lock: AbstractContextManager[object] = field(default_factory=threading.RLock)
-    """Engines that share models also share this lock, so each may run on a thread of its own."""
+    """Engines that share models also share this lock, so they may run on different threads."""
 
     def __post_init__(self) -> None:
         self._request_ids = count()

@@ -74,8 +74,8 @@ class LazyDrafting(Drafting):
             row.missed.append(_Missed(without_logits, index))
             row.missed_tokens += count
 
-        # A catch-up pads every row to the one that missed the most tokens. Catch up now, before
-        # that padding outgrows the spare room in the drafter's cache.
+        # A catch-up pads each row's missed tokens to the largest count of any row. Catch up now,
+        # before that padding outgrows the spare room in the drafter's cache.
         counts = [row.missed_tokens for row in self._rows if row in self._drafter_rows]
         if counts and max(counts) - min(counts) > self._slack:
             self._catch_up()
@@ -120,7 +120,8 @@ class LazyDrafting(Drafting):
     def _catch_up(self) -> None:
         """Give `self._drafting` the batch's current rows, and all the tokens that it missed."""
         # The rows hold all the missed tokens. `_latest_round` adds only the newest round's tree and
-        # logits. If the rows have changed, those are left out, because they may not fit the rows.
+        # logits. If the rows have changed, the tree and the logits are left out, because they may
+        # not fit the new rows.
         if self._have_rows_changed:
             self._catch_up_with_changed_rows()
         elif self._latest_round:

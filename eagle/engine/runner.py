@@ -1,7 +1,7 @@
 """Run the requests that the scheduler has started: first their prefill, and then their rounds.
 
-New requests are prefilled as a batch of their own, which then joins a running batch. There are at
-most two running batches: one of the requests that speculate, and one of those that do not.
+New requests are prefilled as a separate batch, which then joins a running batch. There are at most
+two running batches, because requests that speculate are kept apart from requests that do not.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -73,7 +73,7 @@ class Runner:
         if self.chunked_prefill:
             batches.append(self.chunked_prefill.batch)
         for batch in batches:
-            # The pool's pages are those in which a batch stores the target's features.
+            # The pool owns the pages that store the target's features, but not the KV cache.
             for row_pages in batch.features.pages:
                 yield from row_pages
 
@@ -106,8 +106,8 @@ class Runner:
     def run_prefill(self, prefill: Prefill, max_tokens: int | None = None) -> list[Generation]:
         """Run a whole prefill, or only its next chunk of `max_tokens` tokens.
 
-        If the prefill is then finished, return its answers, except those that were only resumed
-        after a preemption. Otherwise return an empty list.
+        If the prefill is then finished, return its new answers. An answer that was resumed after a
+        preemption is not new. If the prefill is unfinished, return an empty list.
         """
         answers = prefill.batch.answers
         new_answers = [answer for answer in answers if not answer.tokens]
@@ -232,8 +232,8 @@ class Runner:
     def _run_round(self, batch: Batch) -> list[Generation]:
         """Run one round of a batch, read its result and log it. Return the answers that got tokens.
 
-        If the GPU can run ahead of the host, the next round is launched before this one is read.
-        The GPU then works on the next round while the host processes this one.
+        If the GPU can run ahead of the host, the next round is launched before this round's result
+        is read. The GPU then works on the next round while the host processes that result.
         """
         unsettled = self._unsettled.pop(batch, None)
         if unsettled is None:

@@ -15,7 +15,7 @@ from eagle.text.answer_text import AnswerText
 
 @dataclass(frozen=True)
 class Stops:
-    """The stopping conditions that come from the model. Each request's sampling adds its own."""
+    """The stopping conditions that come from the model. A request's sampling options add more."""
 
     context_length: int
     """The greatest number of tokens in a prompt and its answer together."""

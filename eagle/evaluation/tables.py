@@ -53,8 +53,8 @@ def rounds(*files: File) -> "DataFrame":
 
     The columns `run`, `question_id`, `task`, `category`, `choice`, `turn` and `round` say which
     round it is. Turns and rounds count from 1, and choices from 0. `accept_length` is the number of
-    tokens that the round emitted, and `text` is their text. The remaining columns are those that
-    the file logs for each round, such as `accepted`, `nodes`, `ended_by` and `draft_time`.
+    tokens that the round emitted, and `text` is their text. The remaining columns hold what the
+    file logs for each round, such as `accepted`, `nodes`, `ended_by` and `draft_time`.
 
     A file from Spec-Bench gives only `accept_length`. A file from upstream EAGLE gives no rows.
     """
@@ -70,7 +70,7 @@ def tokens(*files: File) -> "DataFrame":
     A row starts with `run`, `question_id`, `task`, `category`, `choice` and `turn`, as in `rounds`.
     These columns follow:
 
-    - `position` counts the answer's tokens before this one. `context` counts the prompt's tokens
+    - `position` counts the answer's tokens before this token. `context` counts the prompt's tokens
       too.
     - `token_id`, `text` and `class` describe the token. The class is `word`, `continuation`,
       `number`, `punctuation`, `whitespace` or `special`.
@@ -120,8 +120,8 @@ def turns(*files: File) -> "DataFrame":
 def figures(*summaries: Summary, group: str = "all") -> "DataFrame":
     """Return a table of statistics, with a row for each run or for each group of its questions.
 
-    The columns are those of `eagle stats --csv`. A list is spread over columns such as `n_alpha_0`,
-    and an interval over columns such as `tau_low` and `tau_high`.
+    The table has the same columns as `eagle stats --csv`. A list is spread over columns such as
+    `n_alpha_0`, and an interval over columns such as `tau_low` and `tau_high`.
 
     Args:
         *summaries: The results of `stats`, one for each run.
@@ -148,9 +148,10 @@ def levels(*summaries: Summary) -> "DataFrame":
     """Return a table with a row for each level of each run's tree.
 
     Each argument is a result of `stats`. A run whose file has no alpha counts gives no rows. In the
-    row of level `n`, `alpha_num` counts the rounds that had a draft to try after n accepted ones,
-    and `alpha` those that accepted it. `n_alpha` is their ratio, with its interval in `n_alpha_low`
-    and `n_alpha_high`. `per_position_rate` is `alpha` as a share of all the rounds.
+    row of level `n`, `alpha_num` counts the rounds that had a draft to try after n accepted drafts.
+    `alpha` counts the rounds that also accepted that next draft. `n_alpha` is `alpha / alpha_num`,
+    with its interval in `n_alpha_low` and `n_alpha_high`. `per_position_rate` is `alpha` as a share
+    of all the rounds.
     """
     records = []
     for run_name, summary in zip(run_names(summaries), summaries, strict=True):

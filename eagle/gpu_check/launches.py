@@ -1,4 +1,4 @@
-"""Run the server and DeepSpeed's launcher as users do, each in processes of its own."""
+"""Run the server and DeepSpeed's launcher as users do, in separate processes."""
 
 import json
 import os

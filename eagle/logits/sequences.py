@@ -23,7 +23,7 @@ class SequenceBias(LogitsProcessor):
     """
 
     def __init__(self, biases: Iterable[tuple[Sequence[int], float]]) -> None:
-        # A sequence's prefix is all of it but the last token, which is the one that gets the bias.
+        # A sequence's last token gets the bias. The tokens before it are the sequence's prefix.
         self._biases_by_prefix: dict[TokenPath, dict[int, float]] = defaultdict(dict)
         for sequence, bias in biases:
             prefix = tuple(sequence[:-1])

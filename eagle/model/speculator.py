@@ -132,8 +132,8 @@ class Speculator:
 
 def _refuse_unsupported(generation_config: Any, model_kwargs: dict[str, Any]) -> None:
     """Refuse the arguments of `generate` that the engine would otherwise silently ignore."""
-    # The engine passes no extra keywords to the model. So each one that the user gave is refused,
-    # but not those that `generate` added by itself.
+    # The engine passes no extra keywords to the model. So every extra keyword that the user gave is
+    # refused. The keywords that `generate` added by itself are allowed.
     unsupported = callers_keywords(model_kwargs)
     for name in ("output_attentions", "output_hidden_states"):
         if getattr(generation_config, name):

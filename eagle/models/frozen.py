@@ -36,10 +36,10 @@ def load_frozen(
 ) -> None:
     """Fill a model that was built on the meta device.
 
-    With `pack`, the linear layers are replaced by packed ones. Each `LayerStack` is then fused into
-    one compiled program, if the back end can do that. `keep_int8` lists the paths of the modules
-    that stay int8 when the rest is quantized to int4. `keep_float32` lists those that compute in
-    float32, whatever the model's dtype.
+    With `pack`, the linear layers are replaced by the back end's packed layers. Each `LayerStack`
+    is then fused into one compiled program, if the back end can do that. `keep_int8` lists the
+    paths of the modules that stay int8 when the rest is quantized to int4. `keep_float32` lists the
+    paths of the modules that compute in float32, whatever the model's dtype.
     """
     float32_paths = {*keep_float32, *float32_modules(model)}
     for path, module in list(model.named_modules()):
@@ -67,7 +67,7 @@ def load_frozen(
 def _fill(
     path: str, module: nn.Module, read: ReadTensor, placement: Placement, *, will_be_packed: bool
 ) -> None:
-    """Read the parameters and buffers of one module, but not those of its children."""
+    """Read the parameters and buffers that belong directly to `module`, and not to its children."""
     for attribute, parts in list(stored_parts(path, module)):
         tensor = _read_joined(read, list(parts), module, placement, will_be_packed=will_be_packed)
         if isinstance(getattr(module, attribute), nn.Parameter):

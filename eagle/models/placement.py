@@ -77,8 +77,8 @@ class Placement:
         numba". `is_tuned` says whether the model can run on a back end's optimized kernels. Only
         causal language models can.
 
-        The quantized kernels are among those that the CPU compiles for a fused forward pass. So
-        quantizing needs all that fusing needs.
+        The CPU's quantized kernels are compiled together with its kernels for a fused forward pass.
+        So quantizing has all the requirements of fusing.
         """
         if self.hardware.kind != "cpu":
             return "runs only on a CPU; add --device cpu, or load a quantized checkpoint"

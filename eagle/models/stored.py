@@ -22,7 +22,7 @@ LESS_MEMORY = "use --dtype bfloat16, --device-map auto or a smaller target"
 class Templates(NamedTuple):
     """The chat templates that the user and the caller offer for a model."""
 
-    override: str | None = None  # This template replaces the model's own.
+    override: str | None = None  # This template is used even if the model has a template.
     fallback: str | None = None  # This template is used if the model has none.
 
 
@@ -68,7 +68,7 @@ class StoredTarget(Target):
     def _chat_folder(self) -> Path:
         """The tokenizer's folder.
 
-        If there is no tokenizer, this is the model's folder, so that `Chat`'s error names that one.
+        If there is no tokenizer, this is the model's folder, so that `Chat`'s error can name it.
         """
         folder = self.files.tokenizer_folder
         return self.folder if folder is None else folder

@@ -41,8 +41,8 @@ class Ranges:
         """Return where each query's two ranges of keys start and end, as a tensor [4, queries].
 
         `context` is the number of context keys. The first two rows are the start and the end of the
-        range in the context. The last two are those of the range of draft keys, which are numbered
-        from `context` on.
+        range in the context. The last two rows are the start and the end of the range of draft
+        keys, which are numbered from `context` on.
         """
         queries = torch.arange(len(self.first), device="cpu")
         draft_first = queries - queries % self.group
@@ -86,7 +86,8 @@ class TiledAttention:
         context_length = context_keys.shape[2]
 
         # `bounds` is [4, queries]. Its first two rows are the start and the end of each query's
-        # range in the context, and the last two are those of its range of draft keys.
+        # range in the context. The last two rows are the start and the end of the query's range of
+        # draft keys.
         bounds = ranges.bounds(context_length)
         host_bounds = bounds.split(tile_size, 1)
         device_bounds = bounds.to(query.device, non_blocking=True).split(tile_size, 1)

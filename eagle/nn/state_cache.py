@@ -42,7 +42,8 @@ _MIN_CHUNK_TOKENS = 32
 _MAX_KEPT_SLOTS = 64
 _INITIAL_STATE_PAGES = 4  # The store of states starts with room for this many, and then grows.
 
-# An `AdvanceStates` does what `Recurrent.advance` does. A back end may have a faster one.
+# An `AdvanceStates` applies the accepted tokens to the recurrent states. `Recurrent.advance` does
+# this in plain torch, and a back end may supply a faster function.
 AdvanceStates = Callable[[Recurrent, Tensor, ScanShape], None]
 
 
@@ -197,7 +198,7 @@ class StateCache(KVCache):
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The tensors of keys and values, and then those of `recurrent`."""
+        """The tensors of keys and values, followed by the recurrent layers' tensors."""
         return [*super().tensors, *self.recurrent]
 
     @property
@@ -285,7 +286,7 @@ class StateCache(KVCache):
         for name, checkpoint in saved.checkpoints.items():
             if checkpoint.length == num_cached_tokens:
                 record.state = self.store.new_state(checkpoint.state)
-                # This is the row's "prompt" checkpoint until its prefill makes a later one.
+                # This is the row's "prompt" checkpoint until its prefill makes a later checkpoint.
                 record.checkpoints["prompt"] = checkpoint
             if name == "branch" and checkpoint.length <= num_cached_tokens:
                 record.checkpoints["branch"] = checkpoint

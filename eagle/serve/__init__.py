@@ -8,5 +8,5 @@ HTTP is served by one thread, and all decoding is done by another. A request tak
    sends back a `Delta` with each answer's new text after every step.
 4. `replies` shapes those deltas as OpenAI's reply, either whole or as a stream of events.
 5. When the job ends, `metrics` counts it, `request_log` appends it to the answer file, and
-   `exchanges` remembers it, so that the conversation's next turn can reuse its cache.
+   `exchanges` remembers it. The conversation's next turn can then reuse the job's cached tokens.
 """

@@ -26,7 +26,7 @@ class Delta(NamedTuple):
     rounds: list[ShownRound]
     """The new rounds, if the request asks for a trace."""
     scored: list[ScoredToken]
-    """The new tokens with their log-probabilities, if the request asks for those."""
+    """The new tokens with their log-probabilities, if the request asks for log-probabilities."""
     token_ids: list[int]
     end_token: str = ""
     """The text of the EOS token that ended the answer. Only the last delta can have it."""

@@ -19,7 +19,7 @@ def read_template(choice: Path) -> str:
 
 
 def given_template(choice: Path | None) -> str | None:
-    """Return the template that --chat-template names, or None if the model's own is to be used."""
+    """Return the template that --chat-template names, or None to use the model's template."""
     if choice is None:
         return None
     if str(choice) == "own" and not choice.is_file():

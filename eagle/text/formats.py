@@ -2,11 +2,12 @@
 
 An answer may hold a *thought* (the model's reasoning), its *content* (the reply itself) and tool
 *calls*. A response template tells transformers' parser which *marks*, such as `<think>`, open and
-close each of those. Its entry for one of those parts is called a *field*. If the tokenizer ships a
-response template, that one is used. Otherwise one is put together here:
+close each of these three parts. The response template's entry for a part is called a *field*. A
+response template that ships with the tokenizer is preferred. Otherwise this module builds the
+response template:
 
-- The thought's marks are those of a format in `known_formats.toml`, or else those that the chat
-  template renders.
+- The thought's marks come from a format in `known_formats.toml`, or else from the text that the
+  chat template renders.
 - For the calls, candidates come from `known_formats.toml` and from `derived_calls.py`. The chat
   template renders a test call, and the first candidate that parses it correctly is kept.
 """
@@ -88,7 +89,7 @@ class ResponseFormat:
             opening THOUGHT closing CONTENT turn_closing
             lead CONTENT turn_closing
 
-        The format reads no calls. `with_calls` adds those.
+        The format parses no tool calls. Use `with_calls` to add tool calls to it.
         """
         # `closing` may consist of several tags. Only the first is required to end the thought,
         # because the model may write a tool call in place of the others.

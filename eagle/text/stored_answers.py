@@ -2,7 +2,7 @@
 
 eagle-tree's answer files record where each answer's content lies. That position was found with the
 real prompt and chat template. Files from other programs, and from earlier releases, hold only the
-text. For those, the format is guessed from marks such as `</think>` in the text.
+text. For such files, the format is guessed from marks such as `</think>` in the text.
 """
 
 from eagle.text.known_formats import USUAL_THOUGHT_CLOSING, USUAL_THOUGHT_OPENING, formats_shown_by

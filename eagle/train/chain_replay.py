@@ -62,14 +62,14 @@ def replay_chain(accepted_from: Tensor, in_answer: Sequence[bool], levels: int) 
         while column < end:
             tokens_left = end - column
             accepted = min(accepted_at_column[column], tokens_left)
-            emitted = min(accepted + 1, tokens_left)  # The target adds one token of its own.
+            emitted = min(accepted + 1, tokens_left)  # The target adds one more token.
             accepted_by_round.append(accepted)
             checked_by_round.append(min(emitted, levels))
             total_emitted += emitted
             column += emitted
 
     # The acceptance rate at each level is `alpha / alpha_num`: the number of rounds that accepted
-    # a draft at that level, divided by the number that checked one.
+    # a draft at that level, divided by the number that checked a draft there.
     return Totals(
         new_tokens=total_emitted,
         wall_time=None,
@@ -112,7 +112,8 @@ def _answer_spans(in_answer: Sequence[bool]) -> list[tuple[int, int]]:
 def _rounds_reaching_each_level(depths: Sequence[int]) -> list[int]:
     """Count, for each level, the rounds whose depth is at least that level.
 
-    The levels are those of the chain on which the EAGLE papers measure acceptance rates.
+    The levels run from 1 to `PAPER_CHAIN_LEVELS`, the length of the chain on which the EAGLE papers
+    measure acceptance rates.
     """
     levels = range(1, PAPER_CHAIN_LEVELS + 1)
     return [sum(1 for depth in depths if depth >= level) for level in levels]

@@ -1,7 +1,7 @@
 """The metrics that training logs, by name.
 
-Each value is a sum over tokens, weighted as the loss is. The metrics of a step are therefore the
-sum of those of its forward passes, on all ranks. The values stay on the device until `add_up` has
+Each value is a sum over tokens, weighted as the loss is. So a metric's value for a step is its sum
+over the step's forward passes, on all ranks. The values stay on the device until `add_up` has
 formed that sum, so the host waits for the device only once in a step.
 
 The shape [] means a scalar, and [levels, tokens] means one value for each pair of a draft level and

@@ -55,7 +55,7 @@ def _check_model(setup: Setup, server: ServedFeatures, probe: Sample) -> Finding
     """Check that the server runs our target, by predicting the server's greedy tokens.
 
     Our copy of the target's final norm and output layer is applied to the server's last tap. The
-    resulting top tokens should be the ones that the server chose.
+    resulting top tokens should match the tokens that the server chose.
     """
     stride = max(1, len(probe.tokens) // _NUM_PREFIXES)
     prefix_lengths = range(len(probe.tokens), 0, -stride)[:_NUM_PREFIXES]

@@ -92,7 +92,7 @@ class Trainer:
         return {"lr": learning_rate, "tokens": tokens, **metrics.as_log()}
 
     def wait_for_next_features(self) -> None:
-        """If a server supplies the features, wait until those of the next step have arrived.
+        """If a server supplies the features, wait until the next step's features have arrived.
 
         A failure of the server then shows up between two steps, where the run can still be saved.
         """

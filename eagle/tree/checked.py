@@ -42,7 +42,10 @@ class CheckedTree(PolicyWrapper):
 
     @property
     def shape(self) -> TreeShape:
-        """The policy's settings. A plug-in's `kind` is its own name, not that of its base class."""
+        """The policy's settings.
+
+        For a plug-in, `kind` is the plug-in's name, and not the `kind` of its base class.
+        """
         is_built_in = type(self.inner).__module__.startswith("eagle.")
         if is_built_in:
             return self.inner.shape

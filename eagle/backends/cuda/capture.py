@@ -22,7 +22,8 @@ class CudaCapture:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
         # Destroying one graph frees the cuBLAS workspace that the stream's other graphs use
-        # (pytorch issue 193402). So every graph, even a failed one, lives as long as this object.
+        # (pytorch issue 193402). So every graph lives as long as this object, even if its capture
+        # failed.
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, function: Callable[[], object]) -> GraphReplay:

@@ -47,8 +47,8 @@ def score(
             `accuracy_difference`. A run that was made with `--paired` finds its own baseline.
         scorer: `number`, `choice`, `exact`, `wer`, or your own function of `(answer, reference)`.
             `auto` chooses a scorer for each reference by its form.
-        bench_name: The name of a question set whose references replace those in the file. The
-            questions are matched with the answers by their ids.
+        bench_name: The name of a question set. Its references replace the answer file's references.
+            The questions are matched with the answers by their ids.
         question_file: The question set as a file, in place of `bench_name`.
 
     Returns:

@@ -38,8 +38,8 @@ class _RunWithBaseline(NamedTuple):
 def difference(file: File, other: File) -> Difference:
     """Compare two runs on the same questions, with paired 95% intervals.
 
-    Both runs are resampled on the same questions, so these intervals are far narrower than those
-    of the two runs alone. Use this function to tell whether one method beats another.
+    Both runs are resampled on the same questions, so these intervals are far narrower than each
+    run's separate intervals. Use this function to tell whether one method beats another.
 
     ```python
     result = difference("tree.jsonl", "chain.jsonl")
@@ -54,11 +54,12 @@ def difference(file: File, other: File) -> Difference:
         A dictionary with the following keys. A figure that the files cannot tell is None.
 
             - `tau_difference` is the tau of `file` minus the tau of `other`.
-            - `speed_ratio` is the tokens per second of `file`, divided by those of `other`.
+            - `speed_ratio` is the speed of `file` over the speed of `other`, in tokens per second.
             - `speedup_ratio` is the ratio of the runs' speedups over their own baselines. Unlike
               `speed_ratio`, it holds when the runs come from different machines.
-            - `predicted_speed_ratio` is the ratio of the speedups that a cost model predicts. Those
-              come from `eagle replay`, which works out a method's rounds from finished answers.
+            - `predicted_speed_ratio` is the ratio of the speedups that a cost model predicts. The
+              predictions come from `eagle replay`, which works out a method's rounds from finished
+              answers.
             - `intervals` holds `[low, high]` for each of these figures.
             - `not_covered` names the sources of chance that lie outside the intervals. They can be
               the `training` of the drafters, the `order` of the questions (for a drafter that
@@ -108,7 +109,7 @@ def _read(
     known_questions: Mapping[str, Question],
     only_question_ids: Collection[str] | None = None,
 ) -> _RunWithBaseline:
-    """Read a run and its baseline. Without `base`, look for the one that `--paired` wrote."""
+    """Read a run and its baseline. Without `base`, look for a baseline that `--paired` wrote."""
     run = read_run(Path(file), known_questions, only=only_question_ids)
     if base:
         return _RunWithBaseline(run, read_run(Path(base), known_questions, only=only_question_ids))

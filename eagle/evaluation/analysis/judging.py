@@ -53,7 +53,7 @@ class Judge:
 
     A scorer may time out, for example, or a question's id may be unknown.
 
-    `known_questions` holds questions by id. Their references replace those that the file holds.
+    `known_questions` holds questions by id. Their references replace the answer file's references.
     """
 
     def __init__(self, path: Path, known_questions: Mapping[str, Question], scorer: str) -> None:
@@ -252,7 +252,7 @@ def _hit_length_limit(choice: Choice, turn: int) -> bool | None:
 
 
 def _checked_score(name: str, content: str, reference: Any) -> Score | None:
-    """Call a scorer, which may be the user's own, and check what it returns."""
+    """Call a scorer, which the user may have written, and check what it returns."""
     scorer = _load_scorer(registry.identity(name), name)
     result = scorer(content, reference)
     if result is None:

@@ -19,7 +19,7 @@ _QUOTES = "\"'`*"  # Markdown's ` and * count as quotes too.
 
 
 class Score(NamedTuple):
-    """The points that an answer earned, out of those that were possible."""
+    """The points that an answer earned, and the most points that it could have earned."""
 
     earned: float
     possible: float = 1.0
@@ -62,7 +62,7 @@ def wer(answer: str, reference: Any) -> Score | None:
     """Score a transcript by its words, so that the accuracy is 1 minus the word error rate.
 
     Each word of the reference is worth a point, and each inserted, deleted or substituted word
-    costs a point. Of several alternative references, the one that scores best counts.
+    costs a point. If there are several alternative references, the best score counts.
     """
     answer_words = _words(answer)
     scores = []

@@ -29,7 +29,7 @@ class AnswerReader:
     """
 
     first: AnswerLine
-    """The file's first line. Its options are those of every line."""
+    """The file's first line. Every other line has the same options."""
 
     def __init__(self, path: Path, only: Collection[str] | None = None) -> None:
         self.path = path
@@ -120,7 +120,7 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str
 def differing_options(
     names: Iterable[str], first: dict[str, Any], second: dict[str, Any]
 ) -> list[str]:
-    """Return those of `names` in which two runs' options differ.
+    """Return the options in `names` whose values differ between two runs.
 
     The result can also name options that are not in `names`. The logits processors' options and the
     hashes of the target are always compared, if both runs record them.

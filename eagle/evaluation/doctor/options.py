@@ -12,7 +12,7 @@ DOCTOR_SAMPLING = SamplingOptions(max_new_tokens=96)
 
 @dataclass(frozen=True)
 class DoctorOptions:
-    """Try the fix for each common setup mistake, and name the one that raises a head's tau.
+    """Try the fix for each common setup mistake, and name the fix that raises a head's tau.
 
     Tau is the mean number of tokens that a round emits. It is measured here on a few answers. Pass
     the same options as in the run whose tau is low. If they name no tree, a chain of four tokens is

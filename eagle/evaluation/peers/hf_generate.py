@@ -52,7 +52,7 @@ def hf_generate(
 ) -> tuple[list[int], float]:
     """Answer a request with transformers, and return the new tokens and the seconds taken.
 
-    The sampling and the stops are those of `method`. `extra_arguments` are passed to `generate`.
+    `method` sets the sampling and the stops. `extra_arguments` are passed to `generate`.
     """
     prompt = torch.tensor([request.prompt], device=model.device)
     arguments = {
@@ -114,7 +114,7 @@ def _processor_arguments(method: Method, sampling: SamplingParams) -> dict[str, 
     arguments = dict(method.processors.settings)
     arguments.pop("min_p", None)  # `_sampler_arguments` already passes `min_p`.
 
-    # For these three arguments, the request's values are appended to those of the checkpoint.
+    # For these three arguments, the request's values are appended to the checkpoint's values.
     additions: dict[str, Sequence[object]] = {
         "suppress_tokens": sampling.suppress_token_ids,
         "sequence_bias": [[[token], bias] for token, bias in sampling.logit_bias],

@@ -26,8 +26,8 @@ class ReplayOptions:
     """Log the rounds that a method would have had on the text of an answer file.
 
     The target runs only once over each answer, so this is much faster than decoding. The target,
-    the sampling and the stops default to those of the file. The output has no times. Running the
-    same command again continues an interrupted replay.
+    the sampling and the stops default to the settings that the file records. The output has no
+    times. Running the same command again continues an interrupted replay.
 
     Example:
       eagle replay baseline.jsonl --answer-file chain.jsonl --tree chain --levels 4
@@ -69,7 +69,7 @@ class DrafterOptions:
     taps: tuple[int, ...] = ()
     """Give an EAGLE-3 head the inputs of these layers of the target."""
     head_config: Annotated[str | None, arg(metavar="JSON")] = None
-    """Replace keys of the head's config with those of this JSON object."""
+    """A JSON object whose keys override the same keys in the head's config."""
     greedy_draft: bool = False
     """When sampling, always draft the likeliest tokens."""
     quantize_drafter: QuantizeDrafter = "auto"
@@ -117,7 +117,7 @@ class OracleOptions:
     """Find the tau of the best tree and of the best draft length, each chosen with hindsight.
 
     This is an upper bound for any tree from the same drafter. It is computed from an answer file.
-    The target and the drafter default to those that wrote the file.
+    By default, the command uses the target and the drafter that wrote the file.
 
     Example:
       eagle oracle run.jsonl --nodes 8

@@ -65,7 +65,7 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
     check_target(source, models)
 
     method = Method(models, options.draft, options.sampling)
-    # `published` would hold a paper's results. Only a live run of a paper's preset has those.
+    # `published` holds a paper's results, but only in a live run of that paper's preset.
     labels = {"bench_name": source.bench_name, "published": None}
     run = ReplayedRun(
         method,

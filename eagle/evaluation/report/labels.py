@@ -1,9 +1,9 @@
 """Fit names of any length and in any script into a plot.
 
 A label's room is measured in points, because a count of characters says little: a Chinese character
-is drawn four times as wide as an i. A text that is too wide is wrapped onto several lines. If it is
-too long even for those, its middle is cut out, but never the part that distinguishes it from other
-labels.
+is drawn four times as wide as an i. A text that is too wide is wrapped onto several lines. If the
+wrapped text still does not fit, its middle is cut out. The part that distinguishes the text from
+other labels is never cut.
 """
 
 import re

@@ -97,7 +97,8 @@ def leaderboard(ranking: Ranking, names: Mapping[str, str]) -> Table:
         if _only_some_reuse_prompts(runs):
             columns["prompt cached"] = SPEED_COLUMNS["prompt cached"]
         if any(run["lossy"] for run in runs):
-            # The drift is the answers' mean log-probability, minus that of the baseline's answers.
+            # The drift is the mean log-probability of the run's answers, minus the same mean for
+            # the baseline's answers.
             columns["drift"] = column_with_interval("drift")
         columns["same output"] = count_column("identical_questions")
         columns["limited by"] = _cause_of_limit

@@ -42,7 +42,8 @@ class Ranks:
         if was_launched():
             distributed: Any = torch.distributed
             store, self.rank, self.count = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
-            # The store outlives a restart, so each attempt gets keys of its own.
+            # The store keeps its keys when the launcher restarts the ranks. So each attempt uses a
+            # different key prefix.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self._store = distributed.PrefixStore(f"eagle/{attempt}", store)
 

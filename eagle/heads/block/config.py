@@ -41,7 +41,7 @@ _MIN_NEW_TAPS = 3  # By default, even a one-layer head reads three target layers
 
 @dataclass(frozen=True, kw_only=True)
 class BlockConfig(EagleConfig):
-    """The sizes of a block head. `shape` holds those of its decoder layers."""
+    """The sizes of a block head. `shape` holds the sizes of its decoder layers."""
 
     levels: int
     """The number of tokens that one block drafts."""
@@ -158,8 +158,8 @@ def parse_block_config(keys: BlockKeys, fields: Fields, source: object) -> Block
 def _parse_layers(layer: Fields, draft_vocab_size: object, source: object) -> EagleConfig:
     """Return the sizes of the head's layers, which are Qwen3's unless the config says Gemma 4."""
     family = GEMMA4 if layer.get("model_type") == GEMMA4 else "qwen3"
-    # A block head has its own rules for sliding windows and causality, so the keys for those are
-    # cleared before `parse_eagle_config` sees them.
+    # A block head treats sliding windows and causality differently from an EAGLE head. So the keys
+    # for both settings are cleared before `parse_eagle_config` sees them.
     overrides = {
         "model_type": family,
         "layer_types": None,

@@ -1,8 +1,8 @@
 """Read and write the keys of config.json that describe a head's decoder layers.
 
 Upstream EAGLE describes a head as if it were a small Llama model, with transformers' keys. Our
-layout, which docs/reference/formats.md describes, extends that one. DFlash and DSpark heads
-describe their layers with the same keys.
+layout, which docs/reference/formats.md describes, extends upstream's layout. DFlash and DSpark
+heads describe their layers with the same keys.
 """
 
 from dataclasses import dataclass, replace
@@ -61,7 +61,7 @@ class EagleConfig(HeadConfig):
 
     @property
     def embedding_size(self) -> int:
-        """The width of the token embeddings that the head reads, which is that of its layers."""
+        """The width of the token embeddings that the head reads. It equals the layers' width."""
         return self.shape.hidden_size
 
     @property
@@ -81,7 +81,7 @@ class EagleConfig(HeadConfig):
 
 
 class _SizeKeys(ConfigKeys):
-    """The sizes that a head has beyond those of a Llama model."""
+    """The sizes that a head's config has and a Llama model's config lacks."""
 
     target_hidden_size: OptionalSize = None
     """The width of the target's hidden states. By default it is the head's hidden_size."""
@@ -267,6 +267,6 @@ def rope_fields(rope: dict[str, Any]) -> Fields:
 
 
 def without_rope_scaling(fields: Fields) -> Fields:
-    """Return a head's config with a plain RoPE of the same base in place of a scaled one."""
+    """Return a head's config with its RoPE scaling removed. The RoPE's base stays the same."""
     theta = parse_eagle_config(fields, "the head").rope_parameters["rope_theta"]
     return fields | rope_fields({"rope_type": "default", "rope_theta": theta})

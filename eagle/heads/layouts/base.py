@@ -63,7 +63,7 @@ class Folder:
 
     @property
     def embedding_scale(self) -> float:
-        """The factor by which our input embeddings exceed those that the head was trained on.
+        """The ratio of our input embeddings to the embeddings that the head was trained on.
 
         Gemma multiplies its embeddings by a scale, and we feed a head the result. Other projects
         train their heads on the unscaled table, so a reader must divide the scale out again.

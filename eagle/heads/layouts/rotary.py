@@ -17,8 +17,8 @@ from eagle.heads.files import Fields
 from eagle.heads.layouts.base import Folder, Layout
 from eagle.heads.validation import ConfigKeys, OptionalSize, PositiveInteger
 
-# Each of these config keys says how RoPE pairs channels. Its value here is the one that means
-# "interleaved".
+# Each of these config keys says how RoPE pairs channels. The table maps each key to the value that
+# means "interleaved".
 _PAIRING_KEYS = {"is_neox_style": False, "rope_interleaved": True, "rope_interleave": True}
 # The `_PAIRING_KEYS` may also appear inside these nested objects of a config.
 _NESTED_KEYS = ("dflash_config", "eagle_config", LAYER_KEY)

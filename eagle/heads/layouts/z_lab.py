@@ -1,8 +1,8 @@
 """Read and write block heads in the layout of z-lab's `dflash`, which SGLang also reads.
 
-Its config.json is that of a Qwen3 model with the head's layers. The keys that are specific to
-DFlash, such as `block_size`, are either in the object `dflash_config` or at the top level. A head's
-*taps* are the target's layers whose hidden states it reads.
+In this layout, config.json describes the head's layers as if they were a Qwen3 model. The keys that
+are specific to DFlash, such as `block_size`, are either in the object `dflash_config` or at the top
+level. A head's *taps* are the target's layers whose hidden states it reads.
 """
 
 from typing import Annotated
@@ -37,7 +37,7 @@ _NEUTRAL_VALUES = {"shift_label": False, "pure_draft_prefix_len": 0}
 
 class _NestingKeys(ConfigKeys):
     dflash_config: Annotated[JsonObject, EMPTY_MEANS_DEFAULT] = {}  # noqa: RUF012 (it is copied)
-    """The keys that are specific to DFlash, as opposed to those that describe the layers."""
+    """The keys that are specific to DFlash, as opposed to the keys that describe the layers."""
 
 
 class _TapKeys(ConfigKeys):
@@ -179,6 +179,6 @@ def _target_logit_factor(target: Architecture | None, draft_vocab_size: object) 
     """
     if target is None:
         return 1.0
-    # A head with a smaller vocabulary than the target's has an output layer of its own.
+    # A head with a smaller vocabulary than the target's has a separate output layer.
     shares_output_layer = draft_vocab_size in (None, target.vocab_size)
     return target.logit_factor if shares_output_layer else 1.0

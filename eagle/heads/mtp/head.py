@@ -26,7 +26,7 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.layer import Attend
 
 ARCHITECTURE = "MtpHead"
-"""The name under `architectures` that marks an MTP head in a folder of its own."""
+"""The name under `architectures` that marks an MTP head stored apart from its target."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -125,7 +125,10 @@ class Mixers:
 
 
 def _configs_in(model: nn.Module) -> list[Any]:
-    """Return each distinct config that some module of `model` reads. A layer may have its own."""
+    """Return each distinct config that some module of `model` reads.
+
+    A layer may hold a separate config from the model's.
+    """
     configs = {}
     for module in model.modules():
         config = getattr(module, "config", None)

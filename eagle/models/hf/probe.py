@@ -1,9 +1,9 @@
 """Find the fastest way to run a transformers model that still gives the model's own logits.
 
 A model that ignores a mask or positions raises no error. It only gives different text. So each
-decoder in turn runs a few tokens, and its logits are compared with those of the model's own forward
-pass. This test is the probe, and the first decoder that passes it is used. Behaviour that starts
-later in a text needs other checks: `survey.py` reads the rules of the model's masks, and
+decoder in turn runs a few tokens, and its logits are compared with the logits of the model's own
+forward pass. This test is the probe, and the first decoder that passes it is used. Behaviour that
+starts later in a text needs other checks: `survey.py` reads the rules of the model's masks, and
 `positions.py` finds a model that takes positions from its cache.
 """
 

@@ -77,7 +77,7 @@ class AdaptingHead(Learner):
             self._test_and_train()
 
     def _test_and_train(self) -> None:
-        """Test the heads on the answers that none of them has seen, and then train on those."""
+        """Test the heads on new answers that no head has seen, and then train on those answers."""
         new_examples = self.traffic.take_unseen()
 
         # `self._student` stays None until this update has succeeded. So after an error, the next
@@ -91,7 +91,7 @@ class AdaptingHead(Learner):
             candidate = None
         self._choose_head(candidate, new_examples)
 
-        # The test is over, so the new examples join the older ones that may be trained on.
+        # The test is over, so the new examples join the older examples that may be trained on.
         # `mark_as_seen` returns them all.
         all_examples = self.traffic.mark_as_seen(new_examples)
         if student is None:

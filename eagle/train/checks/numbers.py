@@ -31,8 +31,8 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
     largest = float(features.abs().max())  # `read` has already refused values that are not finite.
     yield Finding("features", "ok", f"finite, and up to {largest:.3g}, in {sample.location}")
 
-    # Features from disk are compared with freshly computed ones. That is impossible with --features
-    # server, because this process then does not load the target's layers.
+    # Features from disk are compared with freshly computed features. That is impossible with
+    # --features server, because this process then does not load the target's layers.
     is_cached = isinstance(setup.features, CachedFeatures) and sample in setup.features.shards
     is_from_disk = is_cached or sample.feature_file is not None
     if is_from_disk and setup.options.source.features != "server":
@@ -97,7 +97,7 @@ def _judge_error(name: str, subject: str, error: float, reference_name: str) -> 
 
 @torch.no_grad()
 def _check_rebuilt_logits(setup: Setup, probe: Sample) -> Finding:
-    """Compare the target's own next-token distribution with the one that `Teacher` rebuilds.
+    """Compare the target's next-token distribution with the distribution that `Teacher` rebuilds.
 
     A transformers model may change its logits in some way that `Teacher` does not reproduce.
     """

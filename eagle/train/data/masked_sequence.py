@@ -11,7 +11,7 @@ from eagle.train.data.corpus import Sample
 
 
 class MaskedSequence(NamedTuple):
-    """The tokens of one or more turns, with a mask of those that a head should learn."""
+    """The tokens of one or more turns, with a mask of the tokens that a head should learn."""
 
     tokens: list[int]
     answered: list[bool]

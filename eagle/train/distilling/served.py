@@ -1,8 +1,8 @@
 """Answer with an OpenAI-compatible server, which is sent many conversations at once.
 
-Each conversation runs on a thread of its own, and asks for one turn after another. Servers differ
-in which fields beyond OpenAI's they accept, so a few one-token requests at the start find out which
-of them this server takes.
+Each conversation runs on a separate thread, and asks for one turn after another. Servers differ in
+which fields beyond OpenAI's they accept, so a few one-token requests at the start find out which
+fields this server takes.
 """
 
 import json
@@ -94,7 +94,7 @@ class ServedAnswerer:
                 yield take_oldest()
 
     def _accepted_fields(self, optional: Fields) -> Fields:
-        """Return those of the `optional` fields that the server does not refuse."""
+        """Return the fields of `optional` that the server accepts."""
         if self._refusal_of(optional) is None:
             return optional
         refusal_without_them = self._refusal_of({})

@@ -37,7 +37,7 @@ class _Bin(NamedTuple):
 
     drafters: frozenset[str]  # These drafters proposed the token.
     probability_range: int  # The index of its probability's range in `_PROBABILITY_EDGES`.
-    is_disputed: bool  # A drafter that did not propose the token is confident of another one.
+    is_disputed: bool  # A drafter outside `drafters` is confident of a different token.
 
 
 @dataclass(slots=True)

@@ -96,7 +96,8 @@ def attend(run: int, arguments: int, share: int) -> None:
     scale = np.float32(1 / np.sqrt(head_dim))
 
     # The first `unsplit_tasks` tasks are dealt out whole, one thread each. If there are few tasks,
-    # those that cannot be dealt out evenly are split: every thread takes some of their queries.
+    # the remainder that cannot be dealt out evenly is split: every thread takes some of the queries
+    # of each remaining task.
     queries_per_kv_head = block.tokens * group_size
     tasks_per_kv_head = ceil_div(queries_per_kv_head, _QUERIES_PER_TASK)
     tasks = len(block.lengths) * kv_heads * tasks_per_kv_head

@@ -12,7 +12,7 @@ bfloat16 scales, followed by 32-bit words [words, PANEL_WIDTH]. A word holds the
 output for consecutive inputs. In int8 it holds four. In int4 it holds eight: the first four in the
 low halves of its bytes, and the next four in the high halves.
 
-x86's instructions multiply an unsigned byte by a signed one. So each weight is stored with an
+x86's instructions multiply an unsigned byte by a signed byte. So each weight is stored with an
 offset of half its range (128 or 8), which makes it unsigned. That adds `offset * sum(activations)`
 to every dot product. One group of activations is therefore stored as its int8 values, its float32
 scale, and an int32 *correction* that cancels this term.

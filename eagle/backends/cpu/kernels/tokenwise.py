@@ -276,7 +276,10 @@ def _elementwise(
     y_stride: Value,
     z_stride: Value,
 ) -> None:
-    """Apply one of the `ELEMENTWISE` operations along a span. Each gets a loop of its own."""
+    """Apply one of the `ELEMENTWISE` operations along a span.
+
+    A separate loop is emitted for each operation, and `opcode` selects the loop that runs.
+    """
     inputs = [(x, x_stride), (y, y_stride), (z, z_stride)]
     # `vectors.cases` emits a switch statement. Its cases count from 1, but opcodes count from 0.
     case_from_one = vectors.builder.add(opcode, INDEX(1))
@@ -299,8 +302,8 @@ def _elementwise(
 def _sum(vectors: Vectors, length: Value, out: Value, values: Value, stride: Value) -> None:
     """Write the sum of a span to `out`.
 
-    Each vector lane keeps a partial sum. At the end, those are added from the first lane to the
-    last.
+    Each vector lane keeps a partial sum. At the end, the partial sums are added from the first lane
+    to the last.
     """
     builder = vectors.builder
     lane_sums = vectors.variable(FLOATS(None))

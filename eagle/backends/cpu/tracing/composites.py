@@ -42,7 +42,7 @@ _GELU_CUBIC_FACTOR = 0.044715
 
 
 def decomposition_of(operation: Any) -> Callable[..., Any] | None:
-    """Return a function that computes an ATen `operation` from simpler ones, if there is one."""
+    """Return a function that computes an ATen `operation` from simpler operations, or None."""
     if operation in _TORCH_DECOMPOSITIONS:
         return _TORCH_DECOMPOSITIONS[operation]
     return _OWN_DECOMPOSITIONS.get(operation.overloadpacket.__name__)

@@ -157,8 +157,8 @@ class SpeechChat(SourceChat):
     def _first_tokens(self, task: str | None, language: str | None) -> tuple[list[int], bool]:
         """Return the decoder's first tokens, and whether the language must still be detected.
 
-        The tokens are those that transformers' Whisper starts from. If the language is not known
-        yet, a placeholder stands for it. The decoder replaces that token after the encoder has run.
+        transformers' Whisper starts from the same tokens. If the language is not known yet, a
+        placeholder stands for it. The decoder replaces that token after the encoder has run.
         """
         languages = self._token_table("lang_to_id")
         require(
