@@ -1,9 +1,9 @@
 """Bring the options that earlier releases stored in files up to date.
 
 A run can be resumed only with the options that it began with, so its file stores them. A file from
-an earlier release lacks the options that were added since. The functions here fill each of those in
-with the value that describes how that release behaved. Code that resumes a run calls one of these
-functions, and then compares the result with the current options.
+an earlier release lacks the options that were added since. The functions here fill in each missing
+option with the value that describes how that release behaved. Code that resumes a run calls one of
+these functions, and then compares the result with the current options.
 
 How earlier releases read training data is described in train/data/earlier_formats.py.
 """

@@ -1,8 +1,8 @@
 """Block verification on a chain, and traversal verification, which extends it to a tree.
 
 Speculative sampling judges each draft by itself. This rule judges a whole path at once, from the
-leaf upwards, so a token that the target likes can make up for an earlier one that it likes less.
-The output follows the target's distribution, and on average no fewer drafts are accepted.
+leaf upwards, so a draft that the target finds likely can make up for a less likely draft earlier on
+the path. The output follows the target's distribution, and on average no fewer drafts are accepted.
 
 Each node has a weight w, which is the probability that its path is accepted. The root has w = 1.
 With the target's distribution p and the drafter's q at a node, its child x has the weight

@@ -48,7 +48,7 @@ class TypicalRule(AcceptRule):
         path_lengths = torch.where(tree.reached(passes), tree.depths, -1)
         max_length = path_lengths.amax(1, keepdim=True)
 
-        # Of the paths of that length, accept the one that the target finds likeliest.
+        # If several paths tie at `max_length`, accept the path that the target finds likeliest.
         token_log_probs = torch.where(passes, token_probs, 1.0).log()
         path_log_probs = (tree.ancestors * token_log_probs[:, None]).sum(2)
         last = torch.where(path_lengths == max_length, path_log_probs, -torch.inf).argmax(1)

@@ -57,7 +57,7 @@ class Hardware:
     shares_host_cores: ClassVar[bool] = False
     """Whether the device computes on the host's cores, so that other processes slow it down."""
     has_own_memory: ClassVar[bool] = False
-    """Whether the device has memory of its own, separate from the host's."""
+    """Whether the device's memory is separate from the host's memory."""
     prefers_small_tensors: ClassVar[bool] = False
     """Whether large work runs faster in pieces that are small enough for a processor's cache."""
     backs_memory_lazily: ClassVar[bool] = False
@@ -99,7 +99,7 @@ class Hardware:
         return []
 
     def make_current(self) -> None:
-        """Make this the calling thread's current device. Each thread has its own."""
+        """Make this the current device of the calling thread. Other threads are not affected."""
 
     def device_count(self) -> int:
         """Return how many devices of this kind the machine has."""

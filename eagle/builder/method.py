@@ -232,7 +232,8 @@ class Method:
 
         --head-window sets the limit. Without that option, `--tree auto` limits the head to the text
         length that it was trained on, which keeps acceptance up in long texts. A fixed tree gets no
-        default limit, so that its acceptance is that of the head reading the whole text.
+        default limit, so that a run with a fixed tree measures how well the head drafts from the
+        whole text.
         """
         # Only a head with attention has a `trained_length`.
         head = next((loader for loader in self.loaders if loader.trained_length), None)

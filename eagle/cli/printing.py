@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from eagle.builder.method import Method
 
 _COLUMN_GAP = 2  # This many spaces lie between two columns of a table.
-_FILE_WIDTH = 200  # A file or a pipe has no width of its own, so tables take this one.
+_FILE_WIDTH = 200  # Tables may be this wide in a file or a pipe, which has no screen width.
 _MAX_PARAGRAPH_WIDTH = 100
 
 

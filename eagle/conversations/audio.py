@@ -24,7 +24,7 @@ _INVERTED_CORRELATION = -0.5
 class _Recording(NamedTuple):
     samples: Any  # The array is [samples, channels]. It is cut off after `max_seconds`.
     rate: int
-    sample_count: int  # This counts the whole file's samples, including those that were cut off.
+    sample_count: int  # This counts all the samples in the file, before any are cut off.
 
 
 def read_audio(path: Path, rate: int, max_seconds: float) -> Any:

@@ -129,7 +129,7 @@ class AcceptedPath(NamedTuple):
 
     @property
     def accepted(self) -> int:
-        """The number of accepted drafts. The last of `tokens` is the target's own, not a draft."""
+        """The number of accepted drafts. The last of `tokens` is the target's, not a draft."""
         return len(self.tokens) - 1
 
 
@@ -162,7 +162,7 @@ class Round:
     threshold: float | None = None
     """The schedule's confidence threshold in this round."""
     sources: tuple[str, ...] | None = None
-    """If there are several drafters, the name of the one that proposed each accepted token."""
+    """The name of the drafter that proposed each accepted token, if there are several drafters."""
     experts: float | None = None
     """For a mixture-of-experts target, the mean number of experts per layer that the batch used."""
     version: int | None = None
@@ -182,7 +182,7 @@ class TokenScore(NamedTuple):
 class Generation:
     """A request's answer, which grows with every step of the engine.
 
-    The first token comes from the prefill, and every later one from a round.
+    The first token comes from the prefill, and every later token from a round.
     """
 
     request: Request

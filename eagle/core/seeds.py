@@ -1,9 +1,9 @@
-"""Give each sample a seed of its own, so that two samples of one prompt are not the same text.
+"""Give each sample a different seed, so that two samples of one prompt are not the same text.
 
 Sampling is a function of the seed and the position (see `noise.py`), so two requests with the same
 prompt and seed get the same answer. A caller who asks for one prompt several times wants several
-samples. So wherever many prompts share one seed or have no seed, `SampleSeeds` gives each sample
-its own.
+samples. So wherever many prompts share one seed or have no seed, `SampleSeeds` gives each sample a
+separate seed.
 """
 
 from collections import Counter

@@ -119,6 +119,6 @@ def _usable_cores_and_others_busy_seconds() -> tuple[int, float]:
     times = psutil.cpu_times(percpu=True)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
     allowed_times = [core for number, core in enumerate(times) if number in allowed]
-    # The time of processes with a lowered priority is left out, because they give way to this one.
+    # The time of low-priority processes is left out, because they give way to this process.
     busy_seconds = sum(core.user + core.system for core in allowed_times)
     return len(allowed_times), busy_seconds - time.process_time()

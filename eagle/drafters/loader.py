@@ -150,7 +150,7 @@ class DrafterLoader(ABC):
         raise NotImplementedError
 
     def resume(self, answer_file: Path) -> None:  # noqa: B027
-        """If the drafter learns from answers, give it those that an interrupted run has written."""
+        """Give the drafter an interrupted run's answers, if the drafter learns from answers."""
 
     @abstractmethod
     def load(self) -> Drafter:

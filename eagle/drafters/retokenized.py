@@ -118,7 +118,7 @@ class RetokenizedDrafter(Drafter):
 
         target_id_of = {}
         for draft_id, target_ids in enumerate(self.target_codec.encode(texts)):
-            # A token that holds only some bytes of a character has no text of its own.
+            # A token that holds only some bytes of a character cannot be decoded alone.
             is_partial_character = "\N{REPLACEMENT CHARACTER}" in texts[draft_id]
             if target_ids and target_ids[0] < target_vocab_size and not is_partial_character:
                 target_id_of[draft_id] = target_ids[0]

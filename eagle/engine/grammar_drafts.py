@@ -72,7 +72,8 @@ class GrammarFrontier:
 def without_forbidden(tree: Tree, grammars: Mapping[int, Grammar]) -> Tree:
     """Turn the nodes that a grammar forbids into padding.
 
-    The drafters' guesses are masked already, but a tree policy may add tokens of its own.
+    The drafters' guesses are masked already, but a tree policy may add tokens that no drafter
+    proposed.
     """
     forbidden = []
     for row, grammar in grammars.items():

@@ -267,9 +267,10 @@ class Proposer:
     def advance_ahead(self, ahead: Ahead) -> None:
         """Commit the accepted paths to the drafters' caches, without reading from the device.
 
-        If a batch launches its next round before the host has read this one, it calls this method
-        in place of `advance`. This class allows that only without drafters, so it has nothing to
-        do. `GraphProposer` overrides it.
+        A batch may launch its next round before the host has read the current round's results. The
+        batch then calls this method in place of `advance`. This class allows such a launch only if
+        there are no drafters, so there is nothing to commit here. `GraphProposer` overrides this
+        method.
         """
 
     def settle(self, counts: Sequence[int], max_count: int) -> None:
@@ -324,8 +325,10 @@ class Proposer:
         # Heads and draft models always have a guess, so they never set `abstains`.
         has_model = any(not other.abstains for other in self.speculation.drafters.values())
         if has_model:
-            # This policy judges a drafter by its past guesses, so `lookup` leaves out its weak ones
-            # when a model drafts too. By default, `beside_a_model` returns the drafter unchanged.
+            # The policy pauses a drafter whose guesses keep failing, so weak guesses could get a
+            # useful drafter paused. When a model drafts too, the lookup drafter therefore makes
+            # only its strong guesses, which are tokens copied from the text. By default,
+            # `beside_a_model` returns the drafter unchanged.
             drafter = drafter.beside_a_model()
         # The cache has `scratch` slots beyond each row's text. One accepted path may fill
         # `levels + 1` of them. The others can hold padding when the drafter reads several rounds.
@@ -373,7 +376,7 @@ class Proposer:
 
 
 def _saved_state_of(drafter_name: str, shared: Shared | None) -> Shared | None:
-    """Pick one drafter's state out of those that were saved for a cached prefix of a prompt.
+    """Return the state that one drafter saved for a prompt's cached prefix, or None.
 
     `shared.saved` maps each drafter's name to its state. `shared.length` is the number of the
     prompt's tokens that a drafter may skip by starting from its state.

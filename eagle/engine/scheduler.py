@@ -62,7 +62,7 @@ class SchedulerSettings:
 
 
 class Scheduler:
-    """Holds the queue of waiting requests, and the set of those that have started."""
+    """Holds the queue of waiting requests, and the set of started requests."""
 
     def __init__(self, pool: CachePool, settings: SchedulerSettings) -> None:
         self._pool = pool

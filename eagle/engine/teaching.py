@@ -5,8 +5,8 @@ for people, such as a server's, learns on a second thread whenever it has no req
 must pass a gate before each of torch's operators, and an arriving request closes the gate. So a
 request waits for one operator at most.
 
-The thread keeps the process's normal priority. At a lower one, it would get no time at all on a
-machine where anything else runs.
+The thread keeps the process's normal priority. At a lower priority, the thread would get no time at
+all on a machine where anything else runs.
 """
 
 import atexit

@@ -1,6 +1,6 @@
 """Run the parts of the check, and write down what passed, what failed and what was skipped.
 
-Each part runs in a process of its own, so a crashed GPU or a stall costs only that part. The
+Each part runs in a separate process, so a crashed GPU or a stall costs only that part. The
 process reports through a pipe. It sends a check's name before it starts that check, then the
 check's result, and None when the part is done. If the process dies, the last name that it sent
 tells which check was running.

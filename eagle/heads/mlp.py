@@ -89,8 +89,8 @@ class MlpHead(StepHead):
         super().__init__(config)
         width = config.intermediate_size
         num_copies = 1 if config.tied else config.levels
-        # Level 0 projects the target's state and deeper levels project the head's own. So even a
-        # tied head needs two projections.
+        # Level 0 projects the target's state, while deeper levels project the head's state. So even
+        # a tied head needs two projections.
         num_projections = min(2, config.levels) if config.tied else config.levels
         input_widths = [config.target_hidden_size] + [width] * (num_projections - 1)
 

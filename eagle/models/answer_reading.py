@@ -190,8 +190,9 @@ class TextStream:
 def node_labels(chat: Chat, generation: Generation, root: int, tree: TreeTrace) -> list[str]:
     """Return the text of each node of `tree`, followed by the text of the round's bonus token.
 
-    The bonus token is the one that the target chose after the accepted path. Its text is "" if the
-    answer ended before it. `root` is the index of the tree's root among the answer's tokens.
+    The bonus token is the token that the target chose after the accepted path. Its text is "" if
+    the answer ended before that token. `root` is the index of the tree's root among the answer's
+    tokens.
     """
     before_root = Detokenizer(chat.token_table, _tokens_before(generation, root))
 

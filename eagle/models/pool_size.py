@@ -38,7 +38,7 @@ def size_pool(
 
     `drafter_caches` holds the bytes that each drafter caches for a token, and `cache_tokens` is the
     value of `--cache-tokens`. `hidden_state_bytes` is the size of one of the target's hidden
-    states. The pool keeps a few of those for each token, for a drafter to read.
+    states. The pool keeps a few hidden states for each token, for a drafter to read.
     """
     hardware = hardware_of(decoder.device)
     if cache_tokens:

@@ -139,8 +139,8 @@ class TunedDecoder(LoadedDecoder):
         """Return the features of training texts that lie end to end, and empty logits."""
         windows = [layer.window for layer in self.attention_layers.shapes]
         attend = PackedAttention(batch.packing, windows, self.device)
-        # Training needs no logits. If the network always computes some, it is asked for those of
-        # the first token only.
+        # Training needs no logits. If `network.run` always computes logits, ask for only the first
+        # token's logits.
         scored = batch.tokens.new_zeros(1, 1) if self.network.run_returns_logits else None
         features = self.network.run(batch.tokens, attend, batch.taps, scored=scored).features
         return ForwardOutput(features, logits=features[:, :0, :0])

@@ -94,14 +94,14 @@ class Recurrent(NamedTuple):
         self,
         layer: int,
         pages: Tensor,  # [rows] The page of each row's committed state.
-        visible: Tensor,  # [rows, tokens, slots] True at a token's slot and those of its ancestors.
+        visible: Tensor,  # [rows, tokens, slots] True at a token's slot and its ancestors' slots.
         inputs: Tensor,
         weight: Tensor,
     ) -> Tensor:
         """Convolve `inputs` [rows, tokens, channels] with `weight` [channels, kernel_size].
 
-        The inputs that come before a node are those of its nearest ancestors, and then those of
-        the committed text.
+        A node's convolution looks back over the inputs of the node's ancestors, nearest first, and
+        then over the inputs of the committed text.
         """
         rows, tokens, slots = visible.shape
         kernel_size = weight.shape[1]
@@ -122,7 +122,7 @@ class Recurrent(NamedTuple):
         self,
         layer: int,
         pages: Tensor,  # [rows] The page of each row's committed state.
-        visible: Tensor,  # [rows, tokens, slots] True at a token's slot and those of its ancestors.
+        visible: Tensor,  # [rows, tokens, slots] True at a token's slot and its ancestors' slots.
         query: Tensor,  # [rows, tokens, key_heads, key_dim]
         key: Tensor,  # [rows, tokens, key_heads, key_dim]
         value: Tensor,  # [rows, tokens, heads, value_dim]

@@ -1,6 +1,6 @@
 """Name a model's tensors as its checkpoint does, and check that the two fit.
 
-The names are those of `state_dict`, except that a `FusedLinear` is stored as its separate parts.
+The names are the keys of `state_dict`, except that a `FusedLinear` is stored as its separate parts.
 """
 
 from collections.abc import Iterator

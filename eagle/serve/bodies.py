@@ -334,7 +334,7 @@ class ChatBody(Body):
 
         # An answer that follows a JSON schema is all content, with no thought or tool calls to
         # split off. With `trace` and no tools, an answer is not split either, because the web page
-        # colours every token, including those of the thought.
+        # colours every token, including the thought's tokens.
         is_all_content = has_schema or (self.trace and not tools)
         # `is_json` selects the format that splits nothing off, so it also suits a traced answer.
         response_format = chat.response_format(is_json=is_all_content)
@@ -355,8 +355,8 @@ class ChatBody(Body):
         """Refuse a JSON schema that would keep the answer from calling its tools."""
         has_conflict = has_schema
         if self._forces_a_call:
-            # A forced call has a schema of its own, which replaces the server's --json-schema. So
-            # only a schema in this request conflicts with it.
+            # The schema of a forced tool call replaces the server's --json-schema. So the call
+            # conflicts only with a schema in this request's `response_format`.
             has_conflict = self._response_format_schema() is not None
         if has_conflict:
             raise ApiError(

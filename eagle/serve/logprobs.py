@@ -63,7 +63,7 @@ def of_chat(table: TokenTable, scored: Sequence[ScoredToken]) -> dict[str, Any]:
 def _top_logprobs(table: TokenTable, token: int, score: TokenScore) -> dict[str, float]:
     """Map the text of `token`, and of each of the likeliest tokens, to its log-probability.
 
-    If two tokens have the same text, the likelier one is kept.
+    If two tokens have the same text, the likelier token is kept.
     """
     by_name: dict[str, float] = {}
     for candidate, logprob in [*score.likeliest.items(), (token, score.log_probability)]:

@@ -16,8 +16,8 @@ reply itself) and its tool *calls* as one text, with *marks* such as `<think>` b
 *response template*, in transformers' format, describes those marks. The server, stop strings, JSON
 schemas, scoring and distilling all read answers through it.
 
-- `formats.py` finds a model's response template. It takes the tokenizer's own, or one from
-  `known_formats.toml`, or one that `derived_calls.py` derives from the chat template.
+- `formats.py` finds a model's response template. The response template comes from the tokenizer or
+  from `known_formats.toml`, or else `derived_calls.py` derives it from the chat template.
 - `response_parser.py` runs transformers' parser, and `spans.py` uses it to label each part of a
   growing text.
 - `messages.py` turns those labels into a message, whose calls `tool_calls.py` checks.

@@ -76,7 +76,7 @@ class _CallMarks(NamedTuple):
 
     @property
     def opening(self) -> str:
-        """A pattern that opens the first call, or a later one that directly follows another."""
+        """A pattern that opens the first call, or a call that directly follows another call."""
         # If no mark opens a call, a call is recognized only at the start of the answer.
         first = self.first_opening or r"\A"
         if self.later_opening in ("", first):
@@ -201,7 +201,7 @@ def _named_calls(one_call: str, two_calls: str) -> Field | None:
 
 
 def _tagged_calls(one_call: str, two_calls: str) -> Field | None:
-    """Derive the layout in which each argument has tags of its own."""
+    """Derive the layout in which tags enclose each argument separately."""
     before_name, _, after_name = one_call.partition(FIRST_CALL.name)
     placeholders = []
     for key, value in FIRST_CALL.arguments.items():

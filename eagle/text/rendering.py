@@ -1,8 +1,8 @@
 """Apply a chat template to messages, after converting them to the form that the template reads.
 
 Templates disagree on whether a message's content is a text or a list of parts, and on whether a
-tool call's arguments are a dictionary or JSON text. `Renderer` finds that out by rendering probes:
-short conversations of its own, with a placeholder for the text.
+tool call's arguments are a dictionary or JSON text. `Renderer` finds out which forms a template
+reads by rendering probes: short made-up conversations with a placeholder for the text.
 """
 
 import inspect

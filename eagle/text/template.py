@@ -1,8 +1,8 @@
 """Wrap a chat template, and find out how it delimits reasoning and tool calls in an answer.
 
 An answer may hold a *thought* (the model's reasoning), its *content* (the reply itself) and tool
-*calls*. The delimiters around those, such as `<think>`, are *marks*. No config lists the marks, so
-they are found by rendering *probes*: short conversations whose thought and content are
+*calls*. The delimiters around these parts, such as `<think>`, are *marks*. No config lists the
+marks, so they are found by rendering *probes*: short conversations whose thought and content are
 placeholders. The text around the placeholders is the marks.
 
 The *header* is the text that opens the assistant's turn, such as `<|im_start|>assistant`. In an
@@ -32,7 +32,7 @@ from eagle.text.rendering import (
 from eagle.text.spans import THOUGHT_FIELDS
 from eagle.text.tool_calls import Call
 
-# This is the placeholder for a probe's thought. `CONTENT` is the one for its content.
+# In a probe, `_THOUGHT` is the placeholder for the thought, as `CONTENT` is for the content.
 _THOUGHT = "\ue001"
 _ANSWER = {"role": "assistant", "content": CONTENT}
 # A special token whose name matches this pattern counts as a mark, even if no probe shows it.
@@ -118,7 +118,8 @@ class Template(Renderer):
 
         # A turn's header, such as <|im_start|>assistant, is common to the prompt and to every
         # rendered answer. So it ends at the character offset where they first differ. A template
-        # may render the last answer differently from an earlier one, so both are compared.
+        # may render the last answer differently from an earlier answer, so the prompt is compared
+        # with both renderings.
         header_end = shared_prefix_characters(prompt, as_last_turn)
         as_earlier_turn = self.probe([QUESTION, _ANSWER, QUESTION], variables)
         if as_earlier_turn:

@@ -141,8 +141,9 @@ def read_checkpoint(setup: Setup, optimizer: HeadOptimizer) -> Checkpoint | None
     passes_per_step = _passes_for_the_same_batch(setup, optimizer, stored_identity, contents)
     changes = _forbidden_changes(setup, optimizer, stored_identity, passes_per_step)
 
-    # The data's digest covers its loss masks, so it also changes if a release corrects those. If
-    # the older release's way of reading gives the stored digest, the data itself has not changed.
+    # The data's digest covers its loss masks, so the digest also changes if a release corrects the
+    # masks. If the older release's way of reading gives the stored digest, the data itself has not
+    # changed.
     original_data = _data_as_older_release_read_it(setup, contents) if changes == ["data"] else None
     if original_data:
         _log.warning(

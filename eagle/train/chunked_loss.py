@@ -8,7 +8,7 @@ A *column* is a token's position in the batch, and an *entry* is one draft level
 *readout* is the head's output vector, which an output matrix turns into logits. The target's
 distribution is p, and the head's is q.
 
-To try another loss, write a function like those in `losses.py`. This file need not change.
+To try another loss, write a function like the losses in `losses.py`. This file need not change.
 """
 
 from collections.abc import Sequence

@@ -42,7 +42,7 @@ class Drafts:
     columns: Tensor
     """The batch's index of each column that was not dropped, in ascending order: [columns]."""
     batch_length: int
-    """The number of the batch's columns, including those that were dropped."""
+    """The number of the batch's columns, including the dropped columns."""
     active: Tensor | None = None
     """A mask of the entries that have a weight, on the CPU: [levels, columns].
 

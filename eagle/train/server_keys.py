@@ -2,8 +2,8 @@
 
 A key in the environment was put there for one server, and the user may have forgotten it. So
 EAGLE_API_KEY is sent only to the server that EAGLE_BASE_URL names, and OPENAI_API_KEY only to the
-one that OPENAI_BASE_URL names. OpenAI's own client pairs its variables in the same way. A key that
-is given as --api-key is always sent to --server.
+server that OPENAI_BASE_URL names. OpenAI's own client pairs its variables in the same way. A key
+that is given as --api-key is always sent to --server.
 """
 
 import os

@@ -2,8 +2,9 @@
 
 A drafter only gives probabilities for the next token. A policy turns them into a tree, one level at
 a time. It asks the `Frontier`, which is the tree's deepest level so far, for each node's best
-children. It keeps some of those, and moves the frontier down to the ones that get children in turn.
-A larger tree has more drafts accepted, but takes longer to draft and to verify.
+children. The policy keeps some of these children, and chooses which of them to expand next. The
+chosen children become the new frontier. A larger tree has more drafts accepted, but takes longer to
+draft and to verify.
 
 | `--tree`          | File         | The tree                                                |
 |-------------------|--------------|---------------------------------------------------------|

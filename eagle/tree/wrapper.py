@@ -12,7 +12,7 @@ class PolicyWrapper(TreePolicy):
 
     inner: TreePolicy
     planned: TreePolicy
-    """The policy that `inner.plan` chose for the current round. `grow` should call this one."""
+    """The policy that `inner.plan` chose for this round. `grow` should call `planned.grow`."""
 
     def __init__(self, inner: TreePolicy) -> None:
         self._wrap(inner)

@@ -1,18 +1,19 @@
 """Attention over ranges of keys as one kernel of torch's flex attention, for training on a GPU.
 
 Flex attention must be compiled, or it holds the score of every pair of a query and a key. torch
-compiles it anew whenever a call differs from the earlier ones in anything that it has assumed, and
-after eight times it quietly stops compiling. The lengths change with each training step, so this
-file makes all calls look alike. Lengths are padded to at least two whole blocks of `_BLOCK` tokens,
-torch may not assume that two lengths are equal, and the tensors always have the same layout.
+recompiles the kernel whenever a call breaks an assumption that torch made about the earlier calls.
+After eight compilations, torch quietly stops compiling. The lengths change with each training step,
+so this file makes all calls look alike. Lengths are padded to at least two whole blocks of `_BLOCK`
+tokens, torch may not assume that two lengths are equal, and the tensors always have the same
+layout.
 
 The differences that remain are a call's `Signature`. A run has about three signatures: the target's
 pass, the head's, and the head's without gradients. Each is compiled once, and is compared with
 tiled attention before its first use.
 
-The terms are those of `eagle.nn.ranges`. The *context* is the keys of the text. A set of *draft
-keys* has one key for each query, such as the keys of one unrolled level. A key's *place* is its
-index in the context, or the context's length plus its index in its set of draft keys.
+This file uses the same terms as `eagle.nn.ranges`. The *context* is the keys of the text. A set of
+*draft keys* has one key for each query, such as the keys of one unrolled level. A key's *place* is
+its index in the context, or the context's length plus its index in its set of draft keys.
 """
 
 from collections.abc import Callable, Sequence
@@ -125,8 +126,8 @@ def attend_with(
         keys = _padded_and_joined(key_parts)
         values = _padded_and_joined(value_parts)
 
-        # If any input needs a gradient, all three are made to need one. Otherwise torch would
-        # compile anew for each combination.
+        # If any input needs a gradient, `requires_grad` is set on all three inputs. Otherwise torch
+        # would compile anew for each combination.
         for tensor in (padded_query, keys, values):
             if needs_gradient and not tensor.requires_grad:
                 tensor.requires_grad_()
@@ -209,8 +210,8 @@ def _classify_blocks(bounds: Tensor, key_starts: Tensor) -> tuple[Tensor, Tensor
 def _list_blocks(is_listed: Tensor) -> tuple[Tensor, Tensor]:
     """Turn a mask [query blocks, key blocks] into the counts and indices that `BlockMask` takes.
 
-    For each block of queries, the indices of the key blocks that are True come first. The count
-    says how many those are.
+    For each block of queries, the indices of the key blocks that are True come first. The count is
+    the number of these True blocks.
     """
     indices = is_listed.argsort(dim=1, descending=True, stable=True)
     return is_listed.sum(1)[None, None], indices[None, None]

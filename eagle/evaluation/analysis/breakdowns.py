@@ -4,9 +4,9 @@ A round's position is the number of answer tokens before it. Its context also co
 is reported for spans, which are ranges of positions or of context lengths.
 
 A token limit cuts short the last round of an answer, and it does so at the same position in every
-answer. Tau would seem to fall there. Leaving out only the rounds that were cut would not cure that,
-because the long rounds are the ones that get cut. So tau by position and by context leaves out
-every round that began near enough to the limit to be cut, whether or not it was.
+answer. Tau would seem to fall there. Leaving out only the rounds that were cut would still lower
+tau, because long rounds are cut more often than short rounds. So tau by position and by context
+leaves out every round that began near enough to the limit to be cut, whether or not it was.
 """
 
 import math

@@ -240,8 +240,8 @@ def _read_answers(
 ) -> dict[str, _Answer]:
     """Return a file's answers by question id.
 
-    Each answer carries its question's messages (a `Script`). If the file lacks those, they are
-    taken from `known_questions`.
+    Each answer carries its question's messages (a `Script`). If the file lacks the messages, they
+    are taken from `known_questions`.
     """
     answers = {}
     for line in reader.answers():

@@ -141,8 +141,8 @@ class Totals:
             wall_time=wall_time,
             rounds=num_rounds,
             round_tokens=sum(turn.accept_lengths),
-            # At each level, `alpha` counts the accepted drafts and `alpha_num` the tried ones. Here
-            # those counts cover every round.
+            # At each level, `alpha` counts the accepted drafts and `alpha_num` counts the tried
+            # drafts. Here those counts cover every round.
             alpha=turn.alpha,
             alpha_num=turn.alpha_num,
             alpha_rounds=num_rounds,
@@ -151,7 +151,7 @@ class Totals:
             drafted=sum(rounds.nodes),
             # A node has "passed" if the target agrees with it, even below a rejected node.
             passed=_sum_if_recorded(rounds.passed),
-            # A round emits at most one token for each level, and one token of the target's own.
+            # A round emits at most one draft for each level, plus one token from the target.
             max_round_tokens=sum(tree_depths) + num_rounds,
             undrafted_rounds=undrafted_rounds,
             log_probability=turn.log_probability,
@@ -192,7 +192,7 @@ class Totals:
 
         n_alpha[n] = alpha[n] / alpha_num[n]
 
-        At each level, `alpha` counts the accepted drafts and `alpha_num` the tried ones.
+        At each level, `alpha` counts the accepted drafts and `alpha_num` counts the tried drafts.
 
         On a chain this is the n-alpha of the EAGLE papers. On a tree it is higher, because any of
         a node's children may match.
@@ -317,8 +317,8 @@ class Totals:
     def round_and_step_seconds(self, base: "Totals") -> tuple[Amount, Amount]:
         """Return the mean time of one of this run's rounds, and of one of the baseline's tokens.
 
-        If both files record their prefill times, those are left out of both results. Otherwise both
-        results include the prefills.
+        If both files record their prefill times, both results leave out the prefills. Otherwise
+        both results include the prefills.
         """
         decoding_time = subtract(self.wall_time, self.prefill_time)
         base_decoding_time = subtract(base.wall_time, base.prefill_time)

@@ -55,7 +55,8 @@ def stats(
     Args:
         file: An answer file from this project, from upstream EAGLE or from Spec-Bench.
         base: A baseline's answers to the same questions. A baseline adds the `speedup`, and a
-            `diagnosis` of what limits it. A run that was made with `--paired` finds its own.
+            `diagnosis` of what limits it. The default is the baseline that `--paired` wrote for
+            this run, if there is such a file.
         bench_name: The name of the question set, such as `mt_bench`. The set supplies the
             categories that the file lacks, and its references replace the file's.
         question_file: The question set as a file, in place of `bench_name`.
@@ -312,7 +313,7 @@ def _settings_outside_the_method(options: Mapping[str, Any], temperature: object
 def _requested_breakdowns(
     run: RunLog, questions: Sequence[PairedQuestion], totals: Totals, by: Sequence[str]
 ) -> Figures:
-    """Return the breakdowns that `--by` names. `all` means those for which the file has data."""
+    """Return the breakdowns that `--by` names. `all` means every breakdown that has data."""
     requested = GROUPINGS if "all" in by else by
     figures: Figures = {}
     if set(requested) & set(BREAKDOWNS):

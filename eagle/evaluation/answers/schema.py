@@ -415,8 +415,8 @@ class AnswerLine(BaseModel):
     def references(self, known_questions: Mapping[str, Question]) -> list[Any]:
         """Return each turn's reference (its correct answer), with None for a turn that has none.
 
-        `known_questions` holds a question set's questions by id. If it has a reference for this
-        question, that replaces the line's own.
+        `known_questions` holds a question set's questions by id. If the set has a reference for
+        this question, the set's reference replaces the reference stored in this line.
         """
         reference = self.reference
         question = known_questions.get(str(self.question_id))

@@ -1,10 +1,10 @@
-"""Check the draft vocabulary of a head that has an output layer of its own.
+"""Check the draft vocabulary of a head that does not share the target's output layer.
 
 No flag can change such a head's vocabulary, so no trial can show what mending it would gain. The
 gain is estimated instead, from how often the first draft of a round would then be right. Two faults
 are recognized:
 
-- The map `d2t`, from the head's outputs to the target's tokens, is not the one that the head was
+- The map `d2t`, from the head's outputs to the target's tokens, is not the map that the head was
   trained with. The head's drafts are then wrong, but wrong in a consistent way.
 - The vocabulary is too small, so that many of the answers' tokens can never be drafted.
 """

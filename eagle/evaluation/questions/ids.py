@@ -54,7 +54,7 @@ class IdAssigner:
 
     def __init__(self) -> None:
         self.num_generated = 0
-        """How many records had no id of their own."""
+        """How many records stated no id, and so were given a generated id."""
         self._line_of_id: dict[str, str] = {}
 
     def assign(self, stated_id: int | str | None, where: str) -> int | str:

@@ -1,7 +1,8 @@
 """Offer a replayed drafter the target's logits for the recorded text, and note if it reads them.
 
 In real decoding, a drafter also gets the logits at the rejected nodes, but a replay never computes
-those. So if a drafter reads any logits, as the lookup drafter does, its replay is only approximate.
+logits for rejected nodes. So if a drafter reads any logits, as the lookup drafter does, its replay
+is only approximate.
 """
 
 from collections.abc import Callable, Sequence

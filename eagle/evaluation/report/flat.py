@@ -44,7 +44,7 @@ def flatten(summary: Summary) -> Iterator[Record]:
 
 
 def write_csv(summaries: Sequence[Summary], file: TextIO) -> None:
-    """Write a row for each group of each run. The columns are those that any of the rows has."""
+    """Write a row for each group of each run. The columns are the union of all rows' keys."""
     records = [record for summary in summaries for record in flatten(summary)]
     columns = dict.fromkeys(column for record in records for column in record)
     writer = csv.DictWriter(file, columns, lineterminator="\n")

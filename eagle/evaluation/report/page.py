@@ -63,7 +63,7 @@ def write_report(
     check_output(output)
     breakdowns = ["all"]  # The report shows every breakdown that `eagle stats --by` offers.
     summaries = stats_of(files, bases, known, breakdowns, scorer, only)
-    # Add to each summary the options that set its run apart. The runs' names are made from those.
+    # Add to each summary the options that set its run apart. Each run is named after these options.
     summaries = with_distinguishing_labels(summaries)
     names = {run["file"]: name for run, name in zip(summaries, run_names(summaries), strict=True)}
 

@@ -127,7 +127,7 @@ def repeats(*summaries: Summary, metric: str = "tau") -> Figure:
 
     Args:
         *summaries: The results of `stats(file, by="choice")`, for runs with several choices. If
-            summaries have `over_seeds`, as those of a report do, their seeds are the repeats.
+            a summary has `over_seeds`, as a report's summaries do, its seeds are the repeats.
         metric: `tau`, `accuracy`, `speedup` or `tokens_per_second`.
     """
     figure, axes = new_plot(f"Mean and deviation of {in_words(metric)}", y_label=metric)

@@ -198,7 +198,7 @@ def _check_prompts_and_return_first(
     """Build every question's first prompt, and return the first valid one to warm up on.
 
     A run that can answer no question at all is refused. With `warn`, a warning lists the questions
-    that are going to fail, such as those that are too long.
+    that are going to fail, such as questions that are too long.
     """
     prompts = []
     errors = {}

@@ -44,8 +44,8 @@ def fewest_rounds(ranks: AnswerRanks, max_nodes: int, width: int) -> Cost:
     `ranks[n]` lists the drafter's rank of each true token after token n, one for each tree level.
     The list ends where the drafter missed.
 
-    A node has at most `width` children. Of the ways with the fewest rounds, the one that drafts the
-    fewest nodes is taken.
+    A node has at most `width` children. The lowest cost has the fewest rounds. A tie in rounds is
+    broken by the fewest drafted nodes.
     """
     end = len(ranks)
     # `cost_from[n]` is the lowest cost of the rest of the answer, if token n is a round's root.
@@ -71,8 +71,9 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     """Run `eagle oracle`, and return its report."""
     check_target(source, models)
     require(options.draft.drafter != "none", "--drafter none drafts nothing, so it has no oracle")
-    # `method` is needed only for its drafter, so the chain here is a placeholder. `true_ranks` uses
-    # a tree policy of its own, which records how the drafter ranks each token of the answers.
+    # `method` is needed only for its drafter, so the chain here is a placeholder. `true_ranks`
+    # replaces the chain with a tree policy that records how the drafter ranks each token of the
+    # answers.
     draft = DraftOptions(**vars(options.draft), tree="chain", levels=1)
     method = Method(models, draft, source.sampling)
 

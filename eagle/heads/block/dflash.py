@@ -197,8 +197,8 @@ class DFlashHead(PackedHead):
         blocks = self(root_embeddings, attend, run_layer=packing.run)  # [1, anchors, slots, hidden]
 
         path_state = self.first_state(blocks, token_ids[None, anchors])
-        # Each of the last `config.levels` slots drafts one level. Depending on the config, those
-        # are all the slots, or all but the root's.
+        # Each of the last `config.levels` slots drafts one level. Depending on the config, either
+        # every slot drafts, or every slot except the root's slot.
         slots_by_level = blocks[:, :, -config.levels :].unbind(2)
         for level, slot in enumerate(slots_by_level[:levels]):
             columns = anchors + level

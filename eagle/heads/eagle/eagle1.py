@@ -49,7 +49,7 @@ class _Eagle1Keys(ConfigKeys):
 class Eagle1Head(EagleHead):
     """The head of EAGLE-1 and EAGLE-2. It predicts the target's last hidden state one token ahead.
 
-    It reads none of the target's inner layers, and has no output layer of its own. Its state is
+    It reads none of the target's inner layers, and has no separate output layer. Its state is
     `[rows, tokens, config.target_hidden_size]`, and goes straight into the target's output layer. A
     subclass may override `project`, `forward` or `readout`, or add loss terms in `terms`. It still
     inherits the training pass and the cached drafting.

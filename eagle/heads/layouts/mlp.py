@@ -63,7 +63,7 @@ def _one_copy_of_each(names: dict[str, str]) -> dict[str, str]:
     """
     kept: dict[str, str] = {}
     for name in sorted(names):
-        # Level 0 has a projection of its own, so the shared projection is first used at level 1.
+        # Level 0 never shares its projection, so the shared projection is first used at level 1.
         is_shared_projection = name.startswith("proj.") and name != "proj.0.weight"
         first_level = "1" if is_shared_projection else "0"
         first_name = re.sub(r"\d+", first_level, name, count=1)

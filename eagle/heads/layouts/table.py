@@ -20,8 +20,9 @@ from eagle.heads.layouts import (
 from eagle.heads.layouts.base import Export, Folder, Layout
 
 # A reader returns None for a folder that is not in its layout. The readers are tried in this order.
-# Several layouts extend that of the original EAGLE repository (`upstream`) or of DFlash's authors
-# (`z_lab`). An extension must come before its base, whose reader would also accept the folder.
+# Several layouts extend the layout of the original EAGLE repository (`upstream`) or of DFlash's
+# authors (`z_lab`). An extension must come before its base, whose reader would also accept the
+# folder.
 _READERS: list[Callable[[Folder], Layout | None]] = [
     speculators.read,
     deepspec.read,

@@ -1,8 +1,8 @@
-"""Read the MTP head inside a target's checkpoint as if it were a checkpoint of its own.
+"""Read the MTP head inside a target's checkpoint as if the head were a separate checkpoint.
 
-The stored tensors differ from those of our `MtpHead` in three ways, which `MtpTensors` hides:
+The stored tensors differ from `MtpHead`'s tensors in three ways, which `MtpTensors` hides:
 
-- They have the family's names.
+- They are named as the target's model family names them.
 - Each expert's matrices may be stored apart, while `MtpHead` stacks all experts in one tensor.
 - A matrix may be stored in 8 bits with scales. It is then dequantized to bfloat16.
 """
@@ -67,7 +67,7 @@ class MtpTensors(CheckpointView):
 
     @property
     def stores_experts_apart(self) -> bool:
-        """Whether any of our tensors is made of several stored ones."""
+        """Whether any tensor of `MtpHead` is stacked from several of the checkpoint's tensors."""
         return any(len(parts) > 1 for parts in self.parts.values())
 
     def read(self, name: str, rows: int | None = None) -> Tensor:

@@ -128,7 +128,7 @@ def stated_rope(files: TargetFiles) -> dict[str, Any]:
 def config_value(config: Any, key: str) -> Any:
     """Return a config's value for `key`, or None if it has none.
 
-    If the value varies by layer, as in Gemma 4, return that of layer 0.
+    If the value varies by layer, as in Gemma 4, return layer 0's value.
     """
     per_layer_keys = getattr(config, "per_layer_attributes", None)
     if per_layer_keys and key in per_layer_keys:

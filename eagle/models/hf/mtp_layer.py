@@ -63,8 +63,8 @@ class MtpLayer:
 def layer_architecture(fields: dict[str, Any], source: object) -> Architecture:
     """Check transformers' config of an MTP head's layers, and return the sizes that it gives.
 
-    For DeepSeek's latent attention, the sizes are those of the expanded keys and values, because we
-    cache those and not the latent vectors.
+    For DeepSeek's latent attention, we cache the expanded keys and values instead of the latent
+    vectors. The returned sizes therefore describe the expanded keys and values.
     """
     try:
         config = _transformers_config(fields)

@@ -91,7 +91,7 @@ def cast_unquantized_weights(model: Any, dtype: torch.dtype) -> None:
     """Give `dtype` to the weights that a quantized model keeps in floating point.
 
     bitsandbytes' loader leaves the embeddings and the norms in the type that they were stored in.
-    The model would then compute in that type, and a head in the one that was asked for.
+    Without this cast, the model would compute in the stored type while a head computes in `dtype`.
     """
     kept_in_float32 = private_list(model, "_keep_in_fp32_modules_strict")
     if dtype == torch.float16:

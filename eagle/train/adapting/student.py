@@ -133,7 +133,8 @@ class Student:
     def _update_vocabulary(self, examples: Sequence[Example]) -> DraftVocabulary:
         """Move the tokens that are common in `examples` into the draft vocabulary, and return it.
 
-        The vocabulary stays as it is if the head has weights of its own for each draft token.
+        The vocabulary stays as it is if the head has weights that belong to particular draft
+        tokens, such as an output layer.
         """
         samples = [example.sample for example in examples]
         counts = TokenCounts.of(samples, self._stored.config.vocab_size)

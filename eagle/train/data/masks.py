@@ -41,7 +41,7 @@ class Masker:
     """Tokenizes conversations with a chat template, and marks the tokens of their answers."""
 
     needs_audit = True
-    """Whether `audit_masks` should check that this masker's sequences match those of decoding."""
+    """Whether `audit_masks` should check this masker's sequences against what decoding reads."""
 
     def __init__(self, chat: Chat, max_length: int) -> None:
         self.chat = chat

@@ -112,8 +112,9 @@ def _jobs_from_prompts(
             skipped.add(location, "preformatted or tokenized text has no prompt to answer again")
             continue
 
-        # A resumed run compares each prompt's hash with the one in the output file. That file may
-        # be in the older format 1, which hashed only roles and texts, so both hashes are computed.
+        # A resumed run compares each prompt's hash with the hash stored in the output file. That
+        # file may be in the older format 1, which hashed only roles and texts, so both hashes are
+        # computed.
         format_1_prompt = [
             message
             for message in messages_of_format_1(conversation)

@@ -23,8 +23,8 @@ def deepspeed_schedule(
 ) -> RateSchedule:
     """Return the schedule that DeepSpeed's scheduler follows with the config's `params`.
 
-    The class, the peak rate and the warm-up come from `settings`. `settings` already holds the
-    config's values for them, unless flags have overridden those.
+    The class, the peak rate and the warm-up come from `settings`. For each of the three, `settings`
+    holds the flag's value if a flag was given, and otherwise the config's value.
     """
     # These imports are local because parsing the flags loads this module, and `--help` must not
     # wait for torch.

@@ -4,9 +4,9 @@ Both estimates come from the drafter's recent levels. The cost comes from their 
 comes from their *confidences*: the probability that the drafter gave the best child of a node.
 
 A drafter whose gain is under its cost is not asked, so it is *paused*, and its estimates stop
-changing. The text may later suit it better, so after 8 rounds it gets a *trial*, in which it is
-asked whatever the estimates say. Each trial doubles the next pause, and each accepted draft
-shortens it.
+changing. Later text may suit the drafter better, so after 8 rounds the drafter gets a *trial*: it
+is asked to draft regardless of the estimates. Each trial doubles the next pause, and each accepted
+draft shortens that pause.
 
 A paused drafter does not read the text. Its first level after a pause must therefore *catch up* on
 the tokens that it missed. That time is kept apart from the time of an ordinary level.

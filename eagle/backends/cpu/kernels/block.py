@@ -31,7 +31,7 @@ class Block(NamedTuple):
     tokens: int
     """The number of new tokens in each row."""
     scratch_slots: int
-    """The number of scratch slots in each row, including those of the new tokens."""
+    """The number of scratch slots in each row, including the new tokens' slots."""
     lengths: Any
     """The length of each row's committed prefix: [rows]."""
     depths: Any

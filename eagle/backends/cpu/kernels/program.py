@@ -301,8 +301,8 @@ def _launch(
     table[_SHARE_COUNT] = shares
     table[_CONTEXT] = context.ctypes.data
 
-    # The threads coordinate through counters, each in a row of its own. Every share has one, with
-    # which a thread claims that share. The extra one counts the finished shares.
+    # The threads coordinate through counters, one counter to a row. A thread claims a share of the
+    # work by incrementing that share's counter. The last counter counts the finished shares.
     counters = np.zeros((shares + 1, _COUNTER_SPACING), np.int64)
     if shares == 1:
         _run_steps(steps, table, counters, scratch, 0)

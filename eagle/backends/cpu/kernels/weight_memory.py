@@ -13,7 +13,7 @@ from eagle.backends.cpu.kernels.compiler import CACHE_LINE_BYTES, rounded_up
 from eagle.core.tensors import zeros_in_huge_pages
 
 _SHARED_BLOCK_BYTES = 32 * 1024**2
-_MAX_SHARING_BYTES = _SHARED_BLOCK_BYTES // 4  # A larger matrix gets memory of its own.
+_MAX_SHARING_BYTES = _SHARED_BLOCK_BYTES // 4  # A larger matrix gets a separate allocation.
 
 _lock = threading.Lock()
 _unused = zeros_in_huge_pages(0)  # This is the part of the shared block that is still free.

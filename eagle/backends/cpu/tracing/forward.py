@@ -86,7 +86,8 @@ class TracedForward:
         def add_steps(program: Program, source: Buffer, target: Buffer) -> None:
             program.add(copies.write_positions(), target)
 
-        # `record_call` needs an input, so it gets the program's own, which the step never reads.
+        # `record_call` requires a `source` tensor, although writing the positions reads no input.
+        # The program's input, `self._source`, is passed only to fill that argument.
         placeholder = torch.zeros(1, 1, dtype=torch.long)
         return self._trace.record_call(add_steps, source=self._source, result=placeholder)
 
@@ -94,7 +95,7 @@ class TracedForward:
         """Record one layer's attention. The arguments are [1, heads, 1, head_dim]."""
         rows, heads, tokens, _ = query.shape
         key_rows, _, key_tokens, _ = key.shape
-        # A model that inserts extra tokens beside the one that is traced cannot be compiled.
+        # The trace runs on a single token. A model that inserts extra tokens cannot be compiled.
         is_one_token = rows == tokens == key_rows == key_tokens == 1
         require(is_one_token, "it adds tokens", Unsupported)
 
@@ -144,7 +145,7 @@ class TracedForward:
         log_decay: Tensor,
         gate: Tensor | None,
     ) -> Tensor:
-        """Record one layer's recurrence, whose arguments are those of `Recurrent.scan`."""
+        """Record one layer's recurrence. The arguments mean the same as in `Recurrent.scan`."""
         cache_tensor_index = self._scan_tensor_index
         key_heads = key.shape[2]
         value_dim = value.shape[3]
@@ -166,7 +167,7 @@ class TracedForward:
         """Record a `PackedLinear`'s call, which the trace cannot see because it bypasses torch."""
         product = module.product
         # The product must have a compiled kernel. Its input must be a single token's vector, so a
-        # model that inserts extra tokens beside the traced one is refused.
+        # model that inserts extra tokens beside the traced token is refused.
         is_supported = isinstance(product, Product) and inputs[0].numel() == product.inputs
         require(is_supported, "one of its products is not compiled, or adds tokens", Unsupported)
         self._trace.record_call(add_steps=product.add_to, source=inputs[0], result=result)

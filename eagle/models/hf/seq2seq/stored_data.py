@@ -27,8 +27,8 @@ def prompt_as_decoded(prompt: TokenPrompt, stored_ids: list[int] | None) -> Toke
 def with_audio_of_format_2(chat: Chat) -> Chat:
     """Return a chat that reads recordings as the training runs of checkpoint format 2 did.
 
-    Those runs read audio with libsndfile. Its samples may differ from those of the present reader,
-    which would change a recording's hash.
+    Those runs read audio with libsndfile. The present reader may decode a recording to different
+    samples, which would change the recording's hash.
     """
     if not isinstance(chat, SpeechChat):
         return chat
