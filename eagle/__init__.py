@@ -1,7 +1,7 @@
 """EAGLE speculative decoding.
 
 A small drafter guesses a tree of next tokens, and the target model verifies the whole tree in one
-forward pass. The text is the target's own, but it takes fewer passes.
+forward pass. The result is the text that the target would write alone, in fewer passes.
 
 ```python
 import eagle

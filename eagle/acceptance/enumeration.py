@@ -7,7 +7,7 @@ random tables, and
     P(output) = sum over draft trees of P(tree) * P(output | tree)
 
 This file enumerates the draft trees, and `integration.py` finds P(output | tree). A round emits one
-to three tokens. To make the outputs comparable, a shorter one is extended to three tokens by
+to three tokens. To make the outputs comparable, a shorter output is extended to three tokens by
 sampling from the target. A lossless rule then gives every text of three tokens the probability that
 the target alone gives it.
 """

@@ -125,9 +125,9 @@ class Model:
         - a list of token ids, which is continued without the chat template;
         - for a Whisper target, the `pathlib.Path` of an audio file.
 
-        The options are those of `eagle generate`, plus three more. `batch_size` is the number of
-        prompts that are decoded together. `system_prompt` is added to the prompts that have none.
-        `trace_trees` records each round's tree.
+        This method takes the options of `eagle generate`, plus three more. `batch_size` is the
+        number of prompts that are decoded together. `system_prompt` is added to the prompts that
+        have none. `trace_trees` records each round's tree.
 
         Each answer is sampled independently, even if its prompt is repeated. With a `seed`, the
         answers are reproducible, and a prompt's answers do not depend on the other prompts.
@@ -158,7 +158,7 @@ class Model:
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """Yield the text of one answer in pieces, as the rounds emit it.
 
-        The prompt and the options are those of `generate`. No character is ever split in two.
+        The prompt and the options work as in `generate`. No character is ever split in two.
 
         ```python
         for piece in model.stream("Tell a joke."):
@@ -204,8 +204,8 @@ class Model:
         """Work out the rounds that a drafter would have had on the answer file `answers`.
 
         This runs `eagle replay`, so the options must include `answer_file`, the file to write. The
-        sampling defaults to that of `answers`. The result is the new file's metrics, as
-        `eagle.evaluation.stats` returns them.
+        sampling settings default to the settings recorded in `answers`. The result is the new
+        file's metrics, as `eagle.evaluation.stats` returns them.
         """
         source = Source(Path(answers))
         from_file = {"answers": answers, "batch_size": REPLAY_BATCH_SIZE, **vars(source.sampling)}
@@ -250,7 +250,7 @@ class Model:
 
         The result is a list with the metrics of each of the grid's runs, as
         `eagle.evaluation.stats` returns them. Its attribute `baselines` holds the metrics of the
-        runs with plain decoding, and `peers` holds those of other engines.
+        runs with plain decoding, and `peers` holds the metrics of other engines.
 
         ```python
         runs = model.sweep({"levels": [2, 4], "tree": ["chain"]}, output_dir="runs/chains")
@@ -301,7 +301,7 @@ class Model:
     def distill(self, **options: Any) -> Path:
         """Let this target write training conversations, and return the file that holds them.
 
-        The options are those of `eagle distill`, and must include `output`. The defaults that
+        This method takes the options of `eagle distill`, and requires `output`. The defaults that
         `eagle.load` was given do not apply.
         """
         refuse_target_options(options, "distill()")
@@ -310,8 +310,8 @@ class Model:
     def train(self, **options: Any) -> Path:
         """Train a head for this target, and return its folder, which works as `ea_model_path`.
 
-        The options are those of `eagle train`. The defaults that `eagle.load` was given do not
-        apply.
+        This method takes the options of `eagle train`. The defaults that `eagle.load` was given do
+        not apply.
 
         ```python
         head = model.train(data="data.jsonl", output_dir="my-head", epochs=2)

@@ -29,7 +29,7 @@ def fault_of(
 
     A quantized model rounds its activations, which magnifies every small difference and may send a
     token to another expert. So for such a model the median error is judged, not the largest, and
-    the tolerance is that of bfloat16.
+    the tolerance for bfloat16 applies whatever `dtype` is.
     """
     errors = _errors_by_token(logits, reference)
     error = float(errors.median() if is_quantized else errors.max())
@@ -58,10 +58,11 @@ def _errors_by_token(logits: Tensor, reference: Tensor) -> Tensor:
 def with_fixed_experts() -> AbstractContextManager[object]:
     """Return a context within which every router sends every token to its first experts.
 
-    If two experts nearly tie for a token, any change of rounding can send it to the other one. Its
-    logits then change as much as they would under a wrong attention mask. In half precision that
-    happens to some token in almost every deep model. With the experts fixed, the logits are a
-    smooth function of the inputs again, so a check can use a tight tolerance for every token.
+    If two experts nearly tie for a token, any change of rounding can change which expert is chosen.
+    The token's logits then change as much as they would under a wrong attention mask. In half
+    precision that happens to some token in almost every deep model. With the experts fixed, the
+    logits are a smooth function of the inputs again, so a check can use a tight tolerance for every
+    token.
     """
     return _FirstEntriesAsTopK()
 

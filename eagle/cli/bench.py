@@ -38,8 +38,8 @@ class BenchOptions:
     """Also time the method and plain decoding at these values of `--quantize`."""
     llama_cpp: Path | None = None
     """A checkout of llama.cpp that has been built in its `build` folder. Its server is timed at
-    each precision, with and without speculation. The settings for speculation are those that were
-    fastest on a separate set of prompts."""
+    each precision, with and without speculation. Speculation uses the settings that were fastest on
+    a separate set of prompts."""
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
     questions: QuestionOptions = field(default_factory=QuestionOptions)

@@ -36,7 +36,7 @@ class ScoreOptions:
     bench_name: str | None = None
     """The question set that has the references, if the answer file lacks them."""
     question_file: Path | None = None
-    """The question set as a file. Its references replace those in the answer file."""
+    """The question set as a file. Its references replace the answer file's references."""
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object."""
 

@@ -1,8 +1,8 @@
 """The frontier: how a tree policy sees the drafters.
 
-The frontier is the deepest level of a growing tree. A policy asks it for each node's best children,
-picks some of them, and moves the frontier down to those. The policy never learns what kind of
-drafter made the guesses, or how many drafters there are.
+The frontier is the deepest level of a growing tree. A policy asks the frontier for each node's best
+children, and picks some of them. The picked children become the new frontier. The policy never
+learns what kind of drafter made the guesses, or how many drafters there are.
 """
 
 import math
@@ -71,7 +71,7 @@ class MergedFrontier(Frontier):
         self.roots = roots
         self.abstains = all(drafter.abstains for drafter in drafters.values())
         # `paths[row]` lists the nodes of the frontier. `proposals[row][path]` holds the children
-        # that were proposed for a node, at this level or an earlier one.
+        # that were proposed for the node at `path`. That node may be in the frontier or above it.
         self.paths: list[list[TokenPath]] = [[()] for _ in range(len(roots))]
         self.proposals: list[dict[TokenPath, Proposals]] = [{} for _ in range(len(roots))]
         self._last_descent: tuple[Tensor, Tensor] | None = None

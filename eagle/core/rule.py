@@ -59,7 +59,7 @@ class AcceptRule(ABC):
     def is_exact(self, sampler: Sampler) -> bool:
         """Say whether the output under `sampler` equals plain decoding's, token for token.
 
-        If so, the engine runs the exact rule in place of this one.
+        If so, the engine runs the exact rule in place of this rule.
         """
         return False
 

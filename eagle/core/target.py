@@ -124,7 +124,7 @@ class ForwardOutput(NamedTuple):
     """[rows, tokens, width] The keys and values of two layers, if `wants_keys_and_values` is set.
 
     The last axis holds the keys and then the values of the last full-attention layer, followed by
-    those of the last sliding-window layer.
+    the keys and values of the last sliding-window layer.
     """
     experts: Tensor | None = None
     """[1] How many distinct experts a layer used, on average. A dense model returns None."""
@@ -184,7 +184,7 @@ def prefill_text(
     *,
     wants_keys_and_values: bool = False,
 ) -> ForwardOutput:
-    """Run the decoder over one whole text, `tokens` [length], with a cache of its own."""
+    """Run the decoder over one whole text, `tokens` [length], with a new cache."""
     batch = ForwardBatch(
         tokens=tokens[None].to(decoder.device, non_blocking=True),
         cache=decoder.new_cache(1, len(tokens)),

@@ -1,13 +1,13 @@
 """Draft with Gemma 4's assistant, whose attention reads the target's own keys and values.
 
 The assistant is a small transformer that computes only queries. Its full-attention layers attend to
-the keys and values of the target's last full layer, and its sliding-window layers to those of the
-target's last sliding one. For each node, it computes
+the keys and values of the target's last full-attention layer. Its sliding-window layers attend to
+the keys and values of the target's last sliding-window layer. For each node, the assistant computes
 
-    state  = layers(pre_projection([embedding of the node's token, hidden state above it]))
+    state  = layers(pre_projection([embedding of the node's token, incoming hidden state]))
     logits = lm_head(state)
 
-For the root, the "hidden state above it" is the target's last hidden state at the last committed
+For the root, the incoming hidden state is the target's last hidden state at the last committed
 token. For any other node, it is post_projection(the parent's state). Drafts add no keys, so every
 node attends only to the committed text. Every node also has the root's position.
 

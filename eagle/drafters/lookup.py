@@ -43,8 +43,8 @@ class LookupDrafter(Drafter):
     def beside_a_model(self) -> "LookupDrafter":
         """Return a lookup that only copies, for use together with a head or a draft model.
 
-        Recycling is left out because a model guesses better than recycled tokens do. Mixed in,
-        those weak guesses would also hide how good the copied ones are.
+        Recycling is left out because a model guesses better than recycled tokens do. Mixing the
+        weak recycled tokens with the copied tokens would also hide how often a copy is right.
         """
         return LookupDrafter(recycles=False)
 
@@ -119,7 +119,7 @@ class LookupDrafting(Drafting):
         for index, row in enumerate(self._rows):
             is_prompt = not row.frontier  # A row has no frontier until it has read its prompt.
             if is_prompt:
-                # `next_tokens` lacks a prompt's first token, so that one is taken from `tokens`.
+                # A prompt's first token is not in `next_tokens`, so it is taken from `tokens`.
                 row.append(tokens[index][:1])
             row.append(next_tokens[index][: committed.counts[index]])
 

@@ -9,8 +9,8 @@ root of the next tree. A round has two halves:
   caches of the target and of the drafters.
 
 On a CPU, `settle` follows `launch` at once. A GPU can *run ahead*: it commits the paths by itself
-at the end of `launch`, so that the next round can be launched before the host has read this one.
-`settle` then only brings the host's records up to date.
+at the end of `launch`, so that the next round can be launched before the host has read this round's
+tokens. `settle` then only brings the host's records up to date.
 """
 
 from collections.abc import Collection, Sequence

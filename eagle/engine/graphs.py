@@ -176,7 +176,7 @@ def _prepare_cache(captured: _Captured, cache: StaticCache, rows: int, scratch: 
 
 
 def _buffer_for(tensor: Tensor) -> Tensor:
-    """Return an empty tensor like this one, with its rows rounded up to a bucket."""
+    """Return an empty tensor like `tensor`, with its rows rounded up to a bucket."""
     return tensor.new_empty(bucket(len(tensor)), *tensor.shape[1:])
 
 

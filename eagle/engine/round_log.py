@@ -87,7 +87,7 @@ def log_round(
                 # drafts are not logged.
                 trace = _accepted_path_only(trace)
 
-        # The levels that were tried are the accepted ones, and one more if a draft was rejected.
+        # Each accepted draft counts as one level tried. A rejected draft adds one more level.
         levels_tried = min(path.accepted + path.rejected, emitted)
         record = Round(
             accept_length=emitted,

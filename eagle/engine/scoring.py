@@ -12,7 +12,7 @@ from eagle.core.tensors import to_device
 class Scores(NamedTuple):
     """The target's log-probabilities at some positions of each row.
 
-    The positions are those of a prompt's tokens, or of the tokens that a step has just emitted.
+    The positions cover either a prompt's tokens or the tokens that a step has just emitted.
     """
 
     token_log_probabilities: Tensor

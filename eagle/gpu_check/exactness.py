@@ -1,8 +1,8 @@
 """Compare each way of decoding with transformers' forward pass over the whole text.
 
-The reference runs in float32 on the CPU. At every position, the decoded token must be the one that
-the reference would choose, with the same sampling noise. A token also passes if it *ties* with the
-reference's choice, which means that their scores differ by no more than rounding can explain.
+The reference runs in float32 on the CPU. At every position, the decoded token must be the token
+that the reference would choose, with the same sampling noise. A token also passes if it *ties* with
+the reference's choice, which means that their scores differ by no more than rounding can explain.
 """
 
 from dataclasses import dataclass, field, replace
@@ -31,8 +31,8 @@ _NEW_TOKENS = [60, 41, 7, 30, 18]
 _GREEDY_NEW_TOKENS = 25  # A greedy answer has this length in a case that has `mixed` set.
 
 # As in `eagle equal`, two scores tie if they differ by at most `_TIE_EPSILONS` * epsilon * the
-# largest absolute logit. Epsilon is that of the dtype used for decoding, but never below
-# `_MIN_EPSILON`.
+# largest absolute logit. Epsilon is the machine epsilon of the dtype used for decoding, but is
+# never below `_MIN_EPSILON`.
 _TIE_EPSILONS = 3
 _MIN_EPSILON = 1e-5
 # Tau is the mean number of tokens that a round emits. Below this, too few drafted tokens would be
@@ -79,7 +79,7 @@ CASES = {
 
 
 class FamilyCase(NamedTuple):
-    """A case that needs a target and a head of its own."""
+    """A case for which a separate target and head are built."""
 
     family: str
     """The family of the tiny target, as `tiny_models.write_target` names it."""
@@ -174,7 +174,7 @@ def compare_with_transformers(models: Models, answers: list[Generation]) -> dict
 
 @torch.no_grad()
 def _gaps_to_best_token(reference: Any, answer: Generation) -> Tensor:
-    """Return how far each decoded token's score lies below that of the reference's choice.
+    """Return how far each decoded token's score lies below the score of the reference's choice.
 
     Each gap is divided by the largest absolute logit at its position.
     """

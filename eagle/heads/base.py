@@ -71,14 +71,15 @@ class Head(nn.Module, ABC):
 
     | Column | `features` | `tokens` and `embeddings` | The head guesses |
     |---|---|---|---|
-    | t | those of token t | token t + 1 | token t + 2 |
+    | t | the features of token t | token t + 1 | token t + 2 |
 
     That is level 0 of a draft, and token t + 1 is the root of the draft's tree. The target has
     not run any later token. So each deeper level reads one more token, but no more features.
 
     **What a head returns.** The head's result at a node is a vector, called its *readout*. An
     output layer turns the readout into logits. By default that is the target's output layer, which
-    reads `config.target_hidden_size` numbers. Override `output_layers` to use the head's own.
+    reads `config.target_hidden_size` numbers. Override `output_layers` to give the head a separate
+    output layer.
 
     **What a subclass defines.** Only these three methods are required.
 
@@ -174,7 +175,7 @@ class Head(nn.Module, ABC):
     capturable: ClassVar[bool] = False
     """Whether `start_drafting` returns a `StaticDrafting`, which a CUDA graph can replay."""
     packs_linear_layers: ClassVar[bool] = False
-    """Whether loading may replace the head's `nn.Linear` layers with faster, packed ones.
+    """Whether loading may replace the head's `nn.Linear` layers with faster, packed layers.
 
     Set it only if drafting calls those layers and never reads their `weight`.
     """
@@ -214,7 +215,7 @@ class Head(nn.Module, ABC):
 
         At level k, column t continues the draft that began at column t - k. It may therefore
         depend on `tokens` and `embeddings` up to column t, but on `features` only up to column
-        t - k, since decoding would have no later ones. The first k columns of level k belong to
+        t - k, since decoding would have no later features. The first k columns of level k belong to
         no draft. They are ignored, but must be finite.
 
         A head with attention may call `causal(query, key, value)`, in which each column sees
@@ -227,14 +228,14 @@ class Head(nn.Module, ABC):
 
         The batch starts with `rows` requests. No row needs more than `capacity` slots for its
         text and one tree. Several batches may share the head, so keep their state in the
-        `Drafting`. The engine calls these methods of it:
+        `Drafting`. The engine calls these methods of the `Drafting`:
 
-        - `advance(committed)` gets new columns: first the prompt's, and then those of the accepted
+        - `advance(committed)` gets new columns: first for the prompt, and later for the accepted
           tokens. `committed.features` `[rows, columns, width]` and `committed.next_tokens`
           `[rows, columns]` are aligned as `features` and `tokens` are in `unroll`. Row r has
-          `committed.counts[r]` columns, and then padding. Drop the previous tree, and compute
-          level 0 at each row's last column. The frontier, which is the deepest level of the
-          tree, is then the root alone.
+          `committed.counts[r]` columns, and then padding. Drop the previous tree, and compute level
+          0 at each row's last column. The frontier, which is the deepest level of the tree, is then
+          the root alone.
         - `guess()` returns `drafter.guess(readout, level)`, where `readout`
           `[rows, nodes, width]` has an entry for each node of the frontier.
         - `descend(parents, tokens)` moves the frontier one level down. Both arguments are
@@ -463,7 +464,7 @@ class HeadDrafter(Drafter):
     embed: Layer
     """Maps token ids `[...]` to the embeddings `[..., embedding_size]` that the head reads."""
     output_layers: Sequence[Layer]
-    """The layers that turn a readout into logits: the head's own, or else the target's."""
+    """The layers that turn a readout into logits. A head that has none uses the target's."""
     ids: Tensor | None
     """The target's token id for each logit, or None if the logits cover the whole vocabulary."""
     like: Tensor

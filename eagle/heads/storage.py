@@ -2,7 +2,7 @@
 
 Opening a folder has three steps. An adapter from `layouts/` recognizes it, and translates its
 config and the names of its tensors into ours. The head's kind parses that config. Then the stored
-tensors are compared with those of an empty head. No weight is read until the head is loaded.
+tensors are compared with the tensors of an empty head. No weight is read until the head is loaded.
 
 A *layout* is one project's way of naming a head's tensors and config keys. Some projects' configs
 are ambiguous, and each possible meaning of such a config is called a *reading*. A head's *taps* are

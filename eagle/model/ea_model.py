@@ -79,7 +79,7 @@ class EaModel:
           `auto` spreads only a model that runs through transformers.
         - `use_eagle3` has no effect, because the kind of head is read from its tensors. `threshold`
           and `low_cpu_mem_usage` have no effect either.
-        - Any further `options` are those of `eagle.load`.
+        - Any further `options` have the same meaning as in `eagle.load`.
         """
         require(
             use_eagle3 is None or isinstance(use_eagle3, bool),
@@ -188,7 +188,8 @@ class EaModel:
     ) -> _Output:
         """Return the same tokens as `eagenerate`, by plain decoding without the head.
 
-        The arguments are those of `eagenerate`. With `log`, each new token counts as one round.
+        The arguments are the same as for `eagenerate`. With `log`, each new token counts as one
+        round.
         """
         requests = self._requests(
             input_ids,
@@ -222,7 +223,7 @@ class EaModel:
     ) -> Iterator[Tensor]:
         """Yield the prompts and their answers so far, after the first token and after each round.
 
-        The arguments are those of `eagenerate`, but `log` has no effect.
+        The arguments are the same as for `eagenerate`, but `log` has no effect.
         """
         requests = self._requests(
             input_ids,

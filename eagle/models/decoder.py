@@ -33,7 +33,7 @@ class LoadedDecoder(Decoder):
     capturable = False
     """Whether this decoder's forward pass can be captured in a CUDA graph."""
     attention: Attention = CachedAttention
-    """The attention implementation in use. A faster one is set only after it passes a self-check.
+    """The attention implementation. A faster kernel is used only after it passes a self-check.
 
     A head that drafts for this model uses the same implementation.
     """

@@ -55,7 +55,7 @@ class Seq2SeqTarget(StoredTarget):
         self._check_tensors(model)
 
     def _check_tensors(self, model: Any) -> None:
-        """Raise an error unless the stored tensors are exactly those that the empty model needs."""
+        """Raise an error unless the checkpoint has exactly the tensors that `model` needs."""
         checkpoint = self.files.checkpoint
         expected = stored_shapes(model)
         expected.pop(_LOGITS_BIAS, None)

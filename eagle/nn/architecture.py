@@ -28,7 +28,7 @@ class Architecture:
     """The sizes and switches from which a Llama-style decoder is built.
 
     A head receives its target's `Architecture`, and takes the sizes of its own layers from it. If
-    the target is of another family, the sizes are those of the Llama-style layer that is nearest to
+    the target is of another family, the sizes describe the Llama-style layer that is most like
     the target's layers. `vocab_size`, `hidden_size` and `layers` are always the target's.
     """
 

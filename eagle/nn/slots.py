@@ -119,7 +119,7 @@ class CacheLayout:
 
     @cached_property
     def scratch(self) -> Tensor:
-        """All the scratch slots [rows, slots], which include those of a tree's upper levels."""
+        """All the scratch slots [rows, slots], including the slots of a tree's upper levels."""
         count = self.mask.depths.shape[1]
         return self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
 

@@ -42,7 +42,7 @@ class TargetOptions:
     """On a GPU, capture the work of a round in CUDA graphs and replay them, which is faster."""
     attention: Literal["auto", "torch", "flash"] = "auto"
     """The attention kernel on a GPU. `auto` is this project's Triton kernel, `torch` is PyTorch's
-    own, and `flash` is flash-attn."""
+    attention, and `flash` is flash-attn."""
     compile: bool = False
     """Fuse each layer's elementwise operations with `torch.compile`. This makes startup slower."""
     quantize: Precision = "none"

@@ -26,7 +26,7 @@ class _Point(NamedTuple):
     version: int | None = None  # This is the head's version at the end of these answers.
 
     def followed_by(self, later: "_Point") -> "_Point":
-        """Merge this point with the one that comes after it."""
+        """Merge this point with the next point, `later`."""
         return _Point(
             answers=self.answers + later.answers,
             tokens=self.tokens + later.tokens,

@@ -204,7 +204,7 @@ class Service:
         return prompts
 
     def _add_choices(self, job: Job, prompt: Prompt, request: Request, seeds: SampleSeeds) -> None:
-        """Add all the answers to one prompt to `job`, each with a seed of its own."""
+        """Add all the answers to one prompt to `job`, and give each answer a separate seed."""
         for _ in range(job.body.answers_per_prompt):
             sampling = request.sampling.with_seed(seeds.next_for(prompt.ids))
             choice = ServedAnswer(

@@ -1,7 +1,7 @@
 """A target's tokenizer and chat template, which turn conversations into token ids and back.
 
 An answer may hold a *thought* (the model's reasoning), its *content* (the reply itself) and tool
-*calls*. *Marks* are the delimiters between those, such as `<think>`.
+*calls*. *Marks* are the delimiters between these parts, such as `<think>`.
 """
 
 import copy
@@ -57,7 +57,7 @@ class Chat:
     ) -> None:
         """Load the tokenizer in `folder`. Error messages call the model `name`.
 
-        `template` is the source of a chat template that replaces the model's own. `fallback` names
+        `template` is Jinja source text that replaces the model's chat template. `fallback` names
         a built-in template, which is used only if the model has none.
         """
         self._name = name

@@ -117,7 +117,7 @@ class Detokenizer:
         return text
 
     def branch(self) -> "Detokenizer":
-        """Return an independent copy, so that each branch of a draft tree can have its own."""
+        """Return an independent copy, so that each branch of a draft tree is decoded separately."""
         branch = copy.copy(self)
         branch._stream = copy.copy(self._stream)
         return branch

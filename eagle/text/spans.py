@@ -28,8 +28,8 @@ CALLS_FIELD = "tool_calls"
 _UNCLAIMED_FIELD = "unclaimed"
 _DELIMITER_KEYS = ("open", "open_pattern", "close", "close_pattern")
 # `tags_in` searches regular expressions for bracketed marks, such as <think> or [TOOL_CALLS].
-# Lookbehinds, named groups and character classes have such brackets too. This pattern finds those,
-# so that they can be removed first.
+# Lookbehinds, named groups and character classes have such brackets too. This pattern finds that
+# regex syntax, so that it can be removed before the search.
 _REGEX_SYNTAX = re.compile(r"\(\?<[=!]|\(\?P<\w+>|(?<!\\)\[[^\]]*[\^\\][^\]]*\]")
 
 

@@ -1,8 +1,9 @@
 """Read the tool calls in a finished answer, and convert each argument to its declared type.
 
-transformers parses the calls and converts their arguments. It is lenient, though: it skips what it
-does not recognize, and it knows a type only by the keyword `type`. This file checks that nothing
-was skipped, and works out the types that a schema gives in other ways, such as `enum` or `$ref`.
+transformers parses the calls and converts their arguments. Its parser is lenient, though, and skips
+any text that it does not recognize. It also reads an argument's type only from the schema's keyword
+`type`. This file checks that nothing was skipped, and works out the types that a schema gives in
+other ways, such as `enum` or `$ref`.
 """
 
 import ast
@@ -65,8 +66,8 @@ def read_calls(
         return []
 
     # The template's fields are the parts of an answer, such as its thought and its calls. With
-    # "optional", a missing part is not an error. With "repeats", a later call does not replace an
-    # earlier one.
+    # "optional", a missing part is not an error. With "repeats", the parser keeps every call, not
+    # only the last.
     fields = {name: {**field, "optional": True} for name, field in template["fields"].items()}
     fields[CALLS_FIELD]["repeats"] = True
     types_by_tool = {name: _argument_types(schema) for name, schema in tools.items()}

@@ -44,7 +44,7 @@ def distill(**options: Any) -> Path:
 
 
 def train_with(models: "Models | None", keywords: dict[str, Any]) -> Path:
-    """Run `train`. A loaded target in `models` replaces the one that the keywords name."""
+    """Run `train`. If `models` is given, its target replaces the target named in `keywords`."""
     from eagle.train.loop import run_training
 
     keywords = dict(keywords)
@@ -60,7 +60,7 @@ def train_with(models: "Models | None", keywords: dict[str, Any]) -> Path:
 
 
 def distill_with(models: "Models | None", keywords: dict[str, Any]) -> Path:
-    """Run `distill`. A loaded target in `models` replaces the one that the keywords name."""
+    """Run `distill`. If `models` is given, its target replaces the target named in `keywords`."""
     from eagle.train.distilling.run import run_distillation
 
     values = flat_values(DISTILL_SAMPLING) | keywords

@@ -82,8 +82,8 @@ class Hyperparameters:
     """How the head is trained. A run can only be resumed with the same values."""
 
     epochs: int = 4
-    """The number of passes over the data. Running again with a higher number extends a run, even a
-    finished one."""
+    """The number of passes over the data. Running again with a higher number extends a run, even if
+    the run has finished."""
     max_steps: int | None = None
     """Train for exactly this many steps. This overrides --epochs."""
     batch_size: Annotated[int, arg(aliases=["--bs"])] = 2

@@ -39,7 +39,7 @@ _STATISTICS_TOKENS = 256
 
 
 def open_models(options: TrainOptions) -> Models:
-    """Open the target, and download only those of its weights that this process needs."""
+    """Open the target, and download only the weights that this process needs."""
     target = options.target
     if options.plan:
         # --plan only estimates the size of a run. It needs neither the weights nor the GPU.
@@ -130,8 +130,8 @@ class Setup:
     def packing(self) -> Packing:
         """The settings for attention over texts that are packed into one row.
 
-        This is a template, whose `lengths` each batch replaces with those of its own texts. On a
-        GPU that uses flex attention, the kernel compiles at first use.
+        `lengths` is left empty here. Each batch makes a copy that holds the lengths of the batch's
+        texts. On a GPU that uses flex attention, the kernel compiles at first use.
         """
         attention = self.models.backend.new_training_attention()
         return Packing(lengths=(), attention=attention, recomputes=self.options.recompute)

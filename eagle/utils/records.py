@@ -142,7 +142,7 @@ def changed_keys(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
 
 
 def _has_changed(stored: Any, current: Any) -> bool:
-    """Say whether an option's value differs from the stored one. Dicts are compared by key."""
+    """Say whether an option's value differs from its stored value. Dicts are compared by key."""
     if isinstance(stored, dict) and isinstance(current, dict):
         return bool(changed_keys(stored, current))
     # A tuple is stored as a list, so two values are also the same if their JSON is the same.

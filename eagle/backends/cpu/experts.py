@@ -29,7 +29,8 @@ class ExpertProjection(nn.Module):
         """Pack the experts' weights. `pack` packs one plain matrix with its bias.
 
         `vectors_per_token` is 1 if all of a token's experts read the same input, as in the up
-        projection. It equals `experts_per_token` if each has its own, as in the down projection.
+        projection. It equals `experts_per_token` if each expert reads a different input, as in the
+        down projection.
         """
         from eagle.backends.cpu.kernels.experts import ExpertProduct
 

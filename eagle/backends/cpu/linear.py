@@ -4,8 +4,8 @@ With torch's default CPU kernels, a second token nearly doubles the time of a pr
 speculation gains nothing. With weights that are *packed*, or rearranged once into the layout that a
 kernel reads fastest, a few tokens cost little more than one.
 
-There are three kernels, which all compute in float32. "panels" is this package's own, and needs
-numba. "fbgemm" and "onednn" come with torch, and are used where numba does not work.
+There are three kernels, which all compute in float32. "panels" is written in this package, and
+needs numba. "fbgemm" and "onednn" come with torch, and are used where numba does not work.
 """
 
 import warnings

@@ -4,7 +4,7 @@ An answer file holds only raw counts and times. Statistics are derived from them
 
 1. `counting.py` counts the tokens, rounds and seconds of each turn into a `Totals` object.
    `run_log.py` collects those totals for a whole file.
-2. `run_pairs.py` matches a run's turns with those of its baseline, or of another run.
+2. `run_pairs.py` matches a run's turns with the same turns in its baseline, or in another run.
 3. `figures.py` adds up the totals of a group of questions. It applies the formulas of `metrics.py`
    to the sums, and gets their confidence intervals from `bootstrap.py`.
 4. `summary.py`, `accuracy.py` and `difference.py` put the figures together into the results of

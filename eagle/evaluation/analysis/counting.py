@@ -130,8 +130,9 @@ def _count_foreign_turns(choice: Choice) -> dict[int, Totals]:
                 round_tokens=sum(lengths),
                 lengths=count_lengths(lengths),
             )
-        # At each draft depth, `alpha` counts the accepted drafts and `alpha_num` the tried ones.
-        # Upstream records them for the last turn only. `alpha_rounds` counts the rounds they cover.
+        # At each draft depth, `alpha` counts the accepted drafts and `alpha_num` the drafts tried.
+        # Upstream records both counts for the last turn only. `alpha_rounds` counts the rounds they
+        # cover.
         if choice.alpha and turn == last_turn:
             totals = replace(
                 totals, alpha=choice.alpha, alpha_num=choice.alpha_num, alpha_rounds=totals.rounds

@@ -48,7 +48,7 @@ def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
         **rates,
         **judged_counts(run_totals, base_totals),
         "intervals": intervals,
-        # For each draft level, `alpha` counts the accepted drafts and `alpha_num` the tried ones.
+        # For each draft level, `alpha` counts the accepted drafts and `alpha_num` the drafts tried.
         # These are upstream EAGLE's names.
         "alpha": list(totals.alpha) if has_level_counts else None,
         "alpha_num": list(totals.alpha_num) if has_level_counts else None,

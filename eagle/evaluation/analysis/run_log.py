@@ -149,7 +149,7 @@ def read_run(
     """Read an answer file, and judge its answers if a `scorer` is given.
 
     `known_questions` holds questions by id. They supply the categories that the file lacks, and
-    their references replace the file's. If `only` lists question ids, just those are read.
+    their references replace the file's. `only` may list the ids of the questions to read.
     """
     run = RunLog(AnswerReader(path, only), scorer)
     judge = Judge(path, known_questions, scorer) if scorer else None

@@ -19,9 +19,9 @@ class Token(NamedTuple):
     """One token of an answer. The fields are the columns of `tables.tokens`."""
 
     position: int
-    """The number of the answer's tokens before this one."""
+    """The number of the answer's tokens that come before this token."""
     context: int
-    """The number of tokens before this one, including the prompt's."""
+    """The number of tokens that come before this token, in the prompt and the answer together."""
     token_id: int
     text: str | None
     token_class: str | None

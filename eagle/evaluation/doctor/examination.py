@@ -1,4 +1,4 @@
-"""Try changes to how a head is run, and keep those that raise tau by more than the noise.
+"""Try changes to how a head is run, and keep each change that raises tau by more than the noise.
 
 Tau is the mean number of tokens that a round emits. A suspect is one usual mistake, together with
 the changes that might undo it. A trial measures tau under one change, and `original` is the trial

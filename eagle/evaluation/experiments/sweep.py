@@ -171,7 +171,8 @@ class Sweep:
         is_baseline = method.policy is None  # Plain decoding has no tree policy.
         is_grid_cell = not is_baseline and not is_peer
         name = self._name_of("transformers-assisted" if is_peer else method.label, setting)
-        # The suffix keeps this file apart from that of a sweep without --replay in the same folder.
+        # A sweep without --replay may write to the same folder. The suffix keeps the two sweeps'
+        # file names apart.
         if run_class is ReplayedRun:
             name += "-replayed"
         name = self._unused_name(name)

@@ -63,8 +63,8 @@ def measure_costs(method: Method, requests: Sequence[Request]) -> RoundCosts:
 def verifying_steps(method: Method, request: Request, max_nodes: int) -> list[float]:
     """Return the cost of verifying each number of nodes from 0 to `max_nodes`.
 
-    For trees larger than any that was measured, the cost is extrapolated in a straight line. Its
-    slope is that of the upper half of the measured sizes.
+    For trees larger than any that was measured, the cost is extrapolated in a straight line. The
+    line passes through the costs of the middle and the largest of the measured sizes.
     """
     # The costs can be measured only on a running batch. So one round is decoded with a dummy tree
     # policy, which drafts nothing and only stores the measured costs.

@@ -36,7 +36,7 @@ class Recording(NamedTuple):
 
     @property
     def text(self) -> list[int]:
-        """The tokens of the prompt, followed by those of the answer."""
+        """The prompt's tokens, followed by the answer's tokens."""
         return self.request.prompt + self.turn.token_ids
 
 
@@ -47,7 +47,7 @@ class RecordedLine:
     question: Question
     answer: AnswerLine
     recordings: list[Recording]
-    """The turns of the first choice, then those of the second choice, and so on."""
+    """The turns of the first choice, then the turns of the second choice, and so on."""
 
 
 def models_for(source: Source, options: TargetOptions) -> Models:

@@ -54,7 +54,7 @@ def against(*summaries: Summary, option: str, metric: str = "tau") -> Figure:
     Args:
         *summaries: The results of `stats` for the sweep's runs, as `Model.sweep` returns them.
         option: The name of an option that the sweep varied, such as `levels`.
-        metric: `tau` or `speedup`. If no run measured its speedup, the predicted one is plotted.
+        metric: `tau` or `speedup`. If no run has a measured speedup, predicted speedups are used.
     """
     runs, options, key = _runs_and_options(summaries, [option], metric)
     values = options[option]
@@ -96,7 +96,7 @@ def heat_map(*summaries: Summary, across: str, up: str, metric: str = "tau") -> 
         *summaries: The results of `stats` for the sweep's runs, as `Model.sweep` returns them.
         across: The name of the swept option on the horizontal axis.
         up: The name of the swept option on the vertical axis.
-        metric: `tau` or `speedup`. If no run measured its speedup, the predicted one is plotted.
+        metric: `tau` or `speedup`. If no run has a measured speedup, predicted speedups are used.
     """
     runs, options, key = _runs_and_options(summaries, [across, up], metric)
     shape = (len(options[up]), len(options[across]))

@@ -60,7 +60,7 @@ def markdown(*summaries: Summary, intervals: bool = False) -> str:
 def latex(*summaries: Summary, intervals: bool = False) -> str:
     """Return the table of `markdown` as a LaTeX `tabular`, which needs no package.
 
-    This is the table of `eagle stats --latex`. The arguments are those of `markdown`.
+    This is the table of `eagle stats --latex`. The arguments are the same as for `markdown`.
     """
     table = _paper_table(summaries, intervals)
     task_headings = [

@@ -11,7 +11,7 @@ from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.report.drawn_trees import Node, colours, drawn_tree, is_blank, round_summary
 
 MAX_TREE_NODES = 40_000  # A run shows no more nodes than this, so that the page opens quickly.
-# templates/colours.css defines a colour named "head", which is normally that of a head's drafts. An
+# templates/colours.css defines a colour named "head", which normally marks a head's drafts. An
 # accepted token also gets that colour if its drafter is unknown.
 _DEFAULT_COLOUR = "head"
 
@@ -27,7 +27,7 @@ class ShownRound:
 
     @property
     def num_accepted(self) -> int:
-        """The number of accepted drafts. `drafted` holds only those, and no rejected ones."""
+        """The number of accepted drafts. Despite its name, `drafted` holds no rejected drafts."""
         return len(self.drafted)
 
     @property
@@ -48,7 +48,7 @@ class ShownTurn:
 
     @property
     def best_round(self) -> ShownRound | None:
-        """Of the rounds with a tree, the one that accepted the most. The page shows it first."""
+        """The round with the most accepted drafts, among rounds with a tree. It is shown first."""
         traced = [shown for shown in self.rounds if shown.tree]
         return max(traced, key=lambda shown: shown.num_accepted, default=None)
 

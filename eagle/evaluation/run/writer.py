@@ -207,8 +207,9 @@ class AnswerFile:
         if not self.path.exists():
             return []
 
-        # A script is a question's messages and template variables. Each line holds its own, so
-        # `script_in` is given no question set in which to look one up.
+        # A script is a question's messages and template variables. This writer stores the script in
+        # every line. The argument of `script_in` is only a fallback for lines without a script, so
+        # it is left empty.
         stored_scripts = {}
         for answer in reader:
             self._check_options(answer)

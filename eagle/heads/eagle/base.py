@@ -50,9 +50,9 @@ class EagleHead(PackedHead):
     def forward(self, embeddings: Tensor, state: Tensor, attend: Attend) -> Tensor:
         """Read one more token in each draft, and return the new state `[rows, drafts, state_size]`.
 
-        `embeddings` `[rows, drafts, embedding_size]` are those of the tokens. `state` is the result
-        of `project` at level 0, and otherwise what this method returned one level above. `attend`
-        lets each token see the text and its own draft, and gives the tokens' positions.
+        `embeddings` `[rows, drafts, embedding_size]` holds each new token's embedding. `state` is
+        the result of `project` at level 0, and otherwise what this method returned one level above.
+        `attend` lets each token see the text and its own draft, and gives the tokens' positions.
         """
 
     def readout(self, state: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ class EagleDrafting(StaticDrafting):
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         """Run the head on the new nodes, each of which attends to the text and its own path."""
-        # `below` turns the parents' attention mask into that of their children.
+        # `below` turns the parents' attention mask into the children's attention mask.
         self._mask = self._drafter.tree_ops.below(self._mask, parents, self._depth)
         embeddings = self._drafter.embed(tokens)
         attend = self.cache.attention(self._mask)

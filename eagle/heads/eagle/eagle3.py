@@ -67,7 +67,7 @@ class Eagle3Config(EagleConfig):
     layers. With an empty tuple the head has no `fc` layer, and reads the last hidden state.
     """
     target_lm_head: bool
-    """Whether the head uses the target's output layer, and has none of its own."""
+    """Whether the head stores no output layer, and uses the target's output layer instead."""
     fc_norm: bool
     """Whether each tap is normalized by itself before `fc`."""
     norm_before_fc: bool

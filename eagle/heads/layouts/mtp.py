@@ -1,4 +1,4 @@
-"""Read an MTP head from a folder of its own, or from its target's checkpoint."""
+"""Read an MTP head from a separate folder, or from the target's checkpoint."""
 
 from eagle.heads.files import HeadFiles
 from eagle.heads.layouts.base import Export, Folder, Layout

@@ -95,7 +95,8 @@ def _read_eagle3(folder: Folder, layer: Fields) -> Layout:
 def _read_block(folder: Folder, layer: Fields) -> Layout:
     """Read a block head, dropping the config keys that do not affect drafting.
 
-    `layer` is not needed, because our layout also keeps it nested under `LAYER_KEY`.
+    `layer` is unused, and is here only because all the readers take the same arguments. The layers'
+    sizes are passed on unchanged, under the config key `LAYER_KEY`.
     """
     kind = folder.fields[METHOD_KEY]
     applied_keys = {*_BLOCK_KEYS, *blocks.keys_of_kind(kind)}

@@ -1,8 +1,8 @@
 """Read EAGLE-1 and EAGLE-3 heads in the file layout of upstream, the original EAGLE repository.
 
 No key of upstream's config identifies it, so a head is recognized by the names of its tensors. Our
-layout and those of several servers extend upstream's. Their readers translate the config, and then
-finish with `eagle1_layout` or `eagle3_layout`.
+layout and several servers' layouts extend upstream's layout. Their readers translate the config,
+and then finish with `eagle1_layout` or `eagle3_layout`.
 
 The *taps* are the target's inner layers whose hidden states an EAGLE-3 head reads. The user can
 override them with --taps.
@@ -71,8 +71,8 @@ def eagle1_layout(folder: Folder, fields: Fields) -> Layout:
     folder.refuse_taps()  # EAGLE-1 reads only the last hidden state, so --taps is an error.
     names = _our_tensor_names(folder)
 
-    # Some targets scale their embeddings, but this head was trained on unscaled ones. The first
-    # half of the columns of `fc.weight` read the embedding, so they are divided by the scale.
+    # Some targets scale their embeddings, but this head was trained on unscaled embeddings. The
+    # first half of the columns of `fc.weight` read the embedding, so they are divided by the scale.
     factors = {}
     reads_scaled_embeddings = folder.embedding_scale != 1 and EMBEDDINGS not in names
     if reads_scaled_embeddings and "fc.weight" in names:

@@ -20,7 +20,7 @@ class Family(NamedTuple):
     prefixes: Mapping[str, str]
     """Maps each prefix of `MtpHead`'s tensor names to the matching prefix in a checkpoint."""
     layer_overrides: Fields
-    """The keys that turn the target's config into that of the head's layer."""
+    """The config of the head's layer is the target's config with these keys overridden."""
     copies: tuple[str, ...] = ()
     """The names under which a checkpoint repeats the target's embeddings and output layer."""
 
@@ -69,8 +69,8 @@ _DEEPSEEK = Family(
         "pre_fc_norm_embedding.": "model.layers.{depth}.enorm.",
         "pre_fc_norm_hidden.": "model.layers.{depth}.hnorm.",
         "norm.": "model.layers.{depth}.shared_head.norm.",
-        # This entry must be the last, because all the stored prefixes above also start with this
-        # one.
+        # This entry must be the last, because every stored prefix above also starts with
+        # "model.layers.{depth}.".
         "layers.0.": "model.layers.{depth}.",
     },
     layer_overrides={"first_k_dense_replace": 0},

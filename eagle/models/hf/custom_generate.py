@@ -18,7 +18,7 @@ from eagle.models.hf.private import private
 _PREPARED_KEYWORDS = {"position_ids", "logits_to_keep", "use_cache", "cache_position", "tokenizer"}
 _CACHE_KEYWORDS = {"cache", "past_key_values", "cache_params"}
 
-# This method takes the keywords that are meant for the decoding loop out of those of `generate`.
+# This method of transformers picks out the keywords of `generate` that go to the decoding loop.
 _original_extraction = private(GenerationMixin, "_extract_generation_mode_kwargs")
 _loop_ids: set[int] = set()  # The `id` of each live loop that was given to `keep_tokenizer_for`.
 

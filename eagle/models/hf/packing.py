@@ -52,7 +52,7 @@ def load_packed(files: TargetFiles, placement: Placement) -> Any:
 def pack_layers(model: Any, placement: Placement, apart_from: nn.Module | None) -> None:
     """Pack every linear layer and layer of experts that has its weights, except `apart_from`."""
     output_layer = model.get_output_embeddings()
-    # The list holds paths, because a list of modules would keep the replaced ones in memory.
+    # The list holds paths, because a list of modules would keep each replaced module in memory.
     paths = [path for path, module in model.named_modules() if _can_pack(module)]
     for path in paths:
         module = model.get_submodule(path)

@@ -59,8 +59,8 @@ class SurveyedMask:
     def window(self) -> int | None:
         """Return the mask's sliding window, or None if a token sees the whole text before it.
 
-        The window is the one that the model stated. This method checks that `rule` really applies
-        it, and raises `Unsupported` for any other rule.
+        The result is `stated_window`. This method checks that `rule` really applies that window,
+        and raises `Unsupported` for any other rule.
         """
         # The rule is tried at the window's edge. Without a window, a very long distance is tried.
         edge = self.stated_window if self.stated_window else 2 * _FAR_POSITION

@@ -47,7 +47,7 @@ class Traffic:
         self._lock = threading.Lock()  # The engine adds answers while another thread learns.
 
     def add(self, answer: Generation) -> None:
-        """Queue a finished answer in `unseen`, among those that no head has been tested on yet.
+        """Queue a finished answer in `unseen`, where it waits until the heads are tested on it.
 
         An answer is dropped if it is too short, or if its features are not finite. Older answers
         are dropped as needed to stay within the budget of tokens.

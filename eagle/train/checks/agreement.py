@@ -101,7 +101,8 @@ def _unrolled_logits(
     """
     models = setup.models
     head = with_scales_folded_in(setup.kind, head).float().to(features.device)
-    # Some heads add tokens of their own, such as a mask token. They look up those embeddings here.
+    # Some heads add extra tokens to their input, such as a mask token. This call lets such a head
+    # look up the extra tokens' embeddings.
     head.read_embeddings(models.embeddings().__getitem__)
     embeddings = models.embeddings()[next_tokens.cpu()].to(features)
 

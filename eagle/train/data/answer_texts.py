@@ -1,8 +1,8 @@
 """Work out the text that the target wrote after its prompt, from a stored answer.
 
-Training needs an answer exactly as it was decoded, but a chat template renders it as later turns
-will read it. The template may drop the *thought*, which is the reasoning before the content. It may
-also close a thought that was cut off.
+Training needs an answer exactly as it was decoded, but a chat template renders the answer as
+history for later turns. The template may drop the *thought*, which is the reasoning before the
+content. It may also close a thought that was cut off.
 
 The *marks* are the texts that a template puts around an answer, such as <think>. Two of them matter
 most here. The prompt already ends with `marks.given`, so the target does not write that text again.
@@ -135,7 +135,7 @@ def _split_off_closing(chat: Chat, text: str, marks: Marks) -> WrittenAnswer:
     if text.endswith(marks.closing):
         return WrittenAnswer(text.removesuffix(marks.closing), marks.closing)
 
-    # A turn with a tool call may end with a special token of its own.
+    # A turn with a tool call may end with a special token instead of `marks.closing`.
     stripped = text.rstrip()
     tail = stripped[-_TAIL_CHARACTERS:]
     tokens, starts = chat.encode_with_starts(tail)

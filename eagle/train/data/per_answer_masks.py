@@ -1,7 +1,7 @@
 """Make one training sequence for each answer, for a target whose prompts all have `Inputs`.
 
 `Inputs` are what a target reads besides its tokens, such as a source text or audio. Each turn has
-its own, so two turns can never share a sequence.
+separate `Inputs`, so two turns can never share a sequence.
 """
 
 from eagle.conversations.schema import Conversation
@@ -15,7 +15,7 @@ from eagle.train.data.stored_ids import split_off_eos
 
 
 class PerAnswerMasker(Masker):
-    """Gives each answer a sequence of its own, which has the answer's prompt and `Inputs`."""
+    """Makes a separate sequence for each answer, with that answer's prompt and `Inputs`."""
 
     # These prompts need not be checked against decoding's, because both come from `chat.prompt`.
     needs_audit = False

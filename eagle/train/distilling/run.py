@@ -113,7 +113,7 @@ def _add_missing_conversations(
     with progress_bar("distilling", total, "conversation", done=len(written_by_id)) as bar:
 
         def show_waiting(num_finished: int) -> None:
-            """Show how many finished jobs are waiting for earlier ones, to be written in order."""
+            """Show how many finished jobs cannot be written until an earlier job finishes."""
             bar.set_postfix_str(f"{num_finished} more finished", refresh=False)
             bar.update(0)  # This redraws the bar.
 
@@ -163,7 +163,7 @@ def _result_of(job: Job, generation_settings: dict[str, Any]) -> _Result:
 def _append_results(
     path: Path, results: Iterator[_Result], omissions: Omissions, bar: "tqdm[Any]"
 ) -> int:
-    """Append each result that has an answer to the file, and return the number of those."""
+    """Append each result that has an answer to the file, and return how many were appended."""
     num_added = 0
     stop_reasons = Counter[str]()
     unsaved_records: list[dict[str, Any]] = []

@@ -5,12 +5,11 @@ size k is
 
     rate(k) = (1 + gain(1) + ... + gain(k)) / seconds(k)
 
-where gain(k) is the mean number of drafts that size k accepts beyond those that size k - 1 accepts.
-
-A smaller tree holds the best nodes of a larger one. So a round with one size also shows roughly
-what every smaller size would have accepted. The gains are therefore measured on the same text, and
-need no extra rounds. A size's time can be learned only by running it, so now and then a round tries
-the size above or below the best one.
+where gain(k) is how many more drafts size k accepts than size k - 1, on average. A smaller tree
+consists of the best nodes of a larger tree. So a round with one size also shows roughly what every
+smaller size would have accepted. The gains are therefore measured on the same text, and need no
+extra rounds. A size's time can be learned only by running it, so now and then a round tries the
+size above or below the best one.
 """
 
 import statistics

@@ -7,7 +7,7 @@ gives one token for one step, so a round's gain over plain decoding is
 
 The pacer adds the gains to a balance. When the balance falls below zero, drafting stops for a
 *rest*, and is then *attempted* again. The rest is long enough that the time lost in the failed
-attempt is only 1% of it. The tokens are the expected ones rather than the emitted ones, so that a
+attempt is only 1% of it. The gain counts expected tokens rather than emitted tokens, so that a
 few unlucky rounds do not start a rest.
 """
 

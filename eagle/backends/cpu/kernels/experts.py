@@ -2,7 +2,7 @@
 
 A *choice* is one token's pick of one expert, and its *rank* says which of the token's picks it is.
 The choices are sorted by expert. Each expert's tokens are then gathered and multiplied together,
-so the weights of a chosen expert are read once, and those of the other experts are not read.
+so the weights of a chosen expert are read once. An expert that no token chose is not read at all.
 
 A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
 that describes the present run of the program, such as where its buffers lie. A buffer holds a row
@@ -114,7 +114,7 @@ def _expert_step(tile_name: str) -> Any:
             prepared,  # The buffer of the input vectors, in the form that the inner loop reads.
             source,  # The buffer that holds each token's chosen experts, after its vectors.
             target,  # The buffer of the results.
-            panels,  # The address of the packed weights. A panel has those of PANEL_WIDTH outputs.
+            panels,  # The address of the weights, packed in panels of PANEL_WIDTH outputs each.
             bias,  # The address of the biases.
             experts_read_address,  # The number of experts that were read is written here.
             vectors_width,  # The number of floats in all of a token's vectors in `source`.

@@ -84,10 +84,10 @@ class _SlotOffsets(NamedTuple):
 
 @lazy_step
 def convolve(run: int, arguments: int, share: int) -> None:
-    """Convolve each token's inputs with those of its nearest ancestors, channel by channel.
+    """Convolve over the inputs of each token and its nearest ancestors, channel by channel.
 
     `weights` is the address of floats [1 + kernel_size, channels]. Its first row is the bias. The
-    other rows are the convolution's weights, starting with those for the newest token.
+    other rows are the convolution's weights, starting with the weights for the newest token.
 
     The cache's tensor at `tensor_index` is [pages, window_length, layers, channels]. It holds each
     row's window, which is its last committed inputs. The next tensor holds the inputs of the

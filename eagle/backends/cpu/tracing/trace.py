@@ -70,7 +70,7 @@ class Operation(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The record of work that has compiled kernels of its own, such as a product or attention.
+    """The record of work that runs on dedicated compiled kernels, such as a product or attention.
 
     Those kernels take all the tokens at once. A call has exactly one input. The input and the
     result are each contiguous, and each covers a whole storage.
@@ -279,7 +279,7 @@ class Trace(TorchDispatchMode):
         if out.numel() == 0:
             return
         operands = [self._operand(value, out.shape) for value in inputs]
-        # The record needs a view of its own, because the model may later reshape `out` in place.
+        # The model may later reshape `out` in place, so the record keeps a separate view.
         result = Operand(self.track(out), out.as_strided(out.shape, out.stride()))
         self.records.append(Operation(name, result, operands, entry_count, entry_stride))
 
@@ -310,7 +310,7 @@ _RECORDERS: dict[str, Callable[..., None]] = {
 
 
 def _run_as_simpler_operations(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Compute an operation from simpler ones. Return NotImplemented if it has no such form."""
+    """Run `func` as several simpler operations. Return NotImplemented if that is not possible."""
     if decomposition := decomposition_of(func):
         return decomposition(*args, **kwargs)
 

@@ -28,8 +28,8 @@ def best_children(scores: Tensor, ids: Tensor | None, count: int) -> tuple[Tenso
     `scores` is [rows, nodes, choices]. `ids` gives each choice's token, and is [choices] or has the
     shape of `scores`. If `ids` is None, a choice's index is its token.
 
-    A vocabulary is too large for one program. So it is cut into parts, the best of each part are
-    kept, and the function is called again on those.
+    A vocabulary is too large for one program. So it is cut into parts, and the best choices of each
+    part are kept. The function then calls itself on the kept choices.
     """
     rows, nodes, choices = scores.shape
     parts = triton.cdiv(choices, MOST_CHOICES)

@@ -13,8 +13,7 @@ from eagle.models.files import TargetFiles
 from eagle.models.hf.private import private_list
 from eagle.models.hf.seq2seq.families import Family
 
-# The encoder's input and the answer may each have this many tokens, if the model sets no limit of
-# its own.
+# The encoder's input and the answer may each have this many tokens, if the model sets no limit.
 _DEFAULT_MAX_POSITIONS = 4096
 # These settings are taken from config.json if generation_config.json lacks them.
 _SETTINGS_IN_CONFIG = ("decoder_start_token_id", "eos_token_id", "forced_decoder_ids")
