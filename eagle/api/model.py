@@ -289,7 +289,7 @@ class Model:
 
         A text or a list of messages goes through the chat template. The result is a list, unless
         the target also reads a source text or audio. It is then a `TokenPrompt`, which holds
-        those inputs beside the ids.
+        those inputs as well as the ids.
         """
         token_prompt = tokenize_prompt(self._models.target, prompt, system_prompt)
         return token_prompt if token_prompt.inputs else token_prompt.tokens

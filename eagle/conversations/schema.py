@@ -444,7 +444,7 @@ class Conversation(_StoredRecord):
 
     @property
     def variables(self) -> dict[str, Any]:
-        """The variables that the chat template gets beside the messages, such as `tools`."""
+        """The variables that the chat template gets besides the messages, such as `tools`."""
         variables = self.chat_template_kwargs | {"tools": self.tools or None}
         return {name: value for name, value in variables.items() if value is not None}
 

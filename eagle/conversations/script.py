@@ -31,7 +31,7 @@ class Script:
 
     messages: list[Message]
     variables: dict[str, Any] = field(default_factory=dict)
-    """The variables that the chat template gets beside the messages, such as `tools`."""
+    """The variables that the chat template gets besides the messages, such as `tools`."""
 
     @classmethod
     def of(cls, turns: Sequence[str]) -> Self:

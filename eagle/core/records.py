@@ -40,7 +40,7 @@ class Request:
     """The prompt's token ids."""
     sampling: SamplingParams = field(default_factory=SamplingParams)
     inputs: Inputs | None = field(default=None, kw_only=True)
-    """What the target reads beside the prompt, such as a source text or a recording."""
+    """What the target reads besides the prompt, such as a source text or a recording."""
     stop_when: Callable[["Generation"], bool] | None = None
     """A function that is called after every token, and ends the answer by returning true."""
     ignore_eos: bool = False

@@ -159,12 +159,12 @@ def _read_missed(
 ) -> None:
     """Give `drafting` all the tokens that `rows` missed, in one call of `advance`.
 
-    `latest_round` is the newest missed call. Its tokens are already the last entry of each
-    `row.missed`, but only `latest_round` still has the target's logits. If it is given, its rows
-    must be exactly `rows`.
+    Each entry of `row.missed` records one call of `advance` that was put off. `latest_round` is the
+    argument of the newest such call. It is needed because `row.missed` omits the target's logits.
+    If `latest_round` is given, its rows must be exactly `rows`.
     """
-    # The first row speaks for all. Either every row has missed a call or none has. And if there is
-    # a `latest_round`, all the rows have missed the same calls.
+    # Counting the first row's entries is enough for both tests below. With a `latest_round`, all
+    # rows have the same number of entries. Without one, either all rows have entries or none has.
     missed_calls = len(rows[0].missed)
     if latest_round and missed_calls == 1:
         drafting.advance(latest_round)  # Only this round was missed, so there is nothing to merge.

@@ -157,7 +157,7 @@ class CachePool:
 def cache_scope_of(answer: Generation, cache_salt: str | None = None) -> str:
     """Return a name that is equal for exactly those requests which may share prefixes.
 
-    Such requests have the same cache salt, and the same inputs beside the prompt, such as audio or
+    Such requests have the same cache salt, and the same inputs besides the prompt, such as audio or
     a source text. They also have the same value of `speculates`, because a plain request stores no
     features. If `cache_salt` is given, it is used in place of the request's own salt.
     """

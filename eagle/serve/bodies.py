@@ -197,7 +197,7 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
 
     @property
     def num_top_logprobs(self) -> int | None:
-        """How many of the likeliest tokens to report at each position, beside the chosen token.
+        """How many of the likeliest tokens to report at each position, besides the chosen token.
 
         None means that the request asks for no log-probabilities at all.
         """

@@ -20,7 +20,7 @@ from eagle.text.control_tokens import unescaped
 from eagle.text.derived_calls import CALL_ID, FIRST_CALL
 from eagle.text.tool_calls import Call
 
-Variables = Mapping[str, Any]  # A template gets variables, such as `tools`, beside the messages.
+Variables = Mapping[str, Any]  # A template gets variables, such as `tools`, besides the messages.
 
 # A probe has this placeholder as a message's content. The character is from Unicode's private use
 # area, so no template contains it.

@@ -153,7 +153,7 @@ class BestHead:
             (candidate / name).replace(self._folder / name)
 
     def _facts_for_the_card(self) -> dict[str, Any]:
-        """Return what the model card states beside the run's options."""
+        """Return what the model card states besides the run's options."""
         setup = self._setup
         return {
             "target": without_paths(setup.target.name),

@@ -44,7 +44,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class Progress:
-    """What a run remembers beside its weights. The checkpoint stores these fields by name."""
+    """What a run remembers besides its weights. The checkpoint stores these fields by name."""
 
     best_step: int | None = None
     """The step of the best head so far, which is in the folder `best`."""

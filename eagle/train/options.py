@@ -357,7 +357,7 @@ class DistillOptions:
     feature_dir: Path | None = None
     """Also store the target's features here, so that `eagle train --feature-dir` can reuse them."""
     taps: tuple[int, ...] = ()
-    """The target's layers whose input hidden states are stored in --feature-dir, beside the last
+    """The target's layers whose input hidden states are stored in --feature-dir, besides the last
     hidden state. They must include the taps of the head that you will train."""
     feature_dtype: FeatureType = "float16"
     """The type in which the features in --feature-dir are stored."""

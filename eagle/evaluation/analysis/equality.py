@@ -63,7 +63,7 @@ class Divergence:
     history: list[Message] | None
     """The conversation that prompted this turn's answer, if the question is known."""
     variables: dict[str, Any]
-    """The variables that the chat template gets beside the messages."""
+    """The variables that the chat template gets besides the messages."""
 
     def describe(self) -> dict[str, Any]:
         """Return the first token and character at which the outputs differ, and the nearby text."""

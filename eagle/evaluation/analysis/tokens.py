@@ -1,4 +1,4 @@
-"""Work out what became of each token of an answer, and of each draft that the target judged."""
+"""List which of an answer's tokens were accepted drafts, and which drafts the target rejected."""
 
 import re
 from collections.abc import Iterator

@@ -1,8 +1,8 @@
 """Check the draft vocabulary of a head that does not share the target's output layer.
 
-No flag can change such a head's vocabulary, so no trial can show what mending it would gain. The
-gain is estimated instead, from how often the first draft of a round would then be right. Two faults
-are recognized:
+The doctor usually measures a fix by decoding again with another flag. No flag changes such a head's
+vocabulary, so here the gain is only estimated, from how often a round's first draft would be right
+after the fix. Two faults are recognized:
 
 - The map `d2t`, from the head's outputs to the target's tokens, is not the map that the head was
   trained with. The head's drafts are then wrong, but wrong in a consistent way.
@@ -24,12 +24,12 @@ _STALE_MAP_MARGIN = 0.05
 
 
 class Estimate(NamedTuple):
-    """What mending a faulty draft vocabulary might achieve."""
+    """What fixing a faulty draft vocabulary might achieve."""
 
     tau: float
-    """The estimated tau after the mend."""
+    """The estimated tau after the fix."""
     advice: str
-    """A sentence for the user, which names the fault and how to mend it."""
+    """A sentence for the user, which names the fault and how to fix it."""
 
 
 class _FirstDraft(NamedTuple):
@@ -42,7 +42,7 @@ class _FirstDraft(NamedTuple):
 def estimate_with_mended_vocabulary(
     answers: Sequence[Generation], levels: int, vocabulary: set[int]
 ) -> Estimate | None:
-    """Return the tau that mending the vocabulary might give, or None if it has neither fault.
+    """Return the tau that fixing the vocabulary might give, or None if it has neither fault.
 
     `answers` must have traced trees, and `vocabulary` holds the tokens that the head can draft.
     """

@@ -1,4 +1,4 @@
-"""Time a speculative method beside our plain decoding, some fixed trees and other engines.
+"""Time a speculative method against our plain decoding, some fixed trees and other engines.
 
 Each way of decoding is an arm of the benchmark. Every arm answers one request before any arm starts
 the next, and the arms take turns to go first, so that a change in the machine's speed affects them

@@ -10,7 +10,7 @@ from eagle.evaluation.report.endings import ENDING_NAMES
 from eagle.options import drafter_names
 
 _DRAFTER_COLOURS = ("head", "second", "third")  # templates/colours.css defines these names.
-# Beside its text, a node needs about this many characters for its probability, frame and line.
+# Besides its text, a node needs about this many characters for its probability, frame and line.
 _NODE_MARGIN = 10
 
 

@@ -10,7 +10,7 @@ block is a *slot*, and attends to the context:
     logits for the k-th token after the root = output_layer(h_k)
 
 A draft therefore costs one pass however deep it is, but no level knows which tokens were drafted
-above it. DFlash 2 and DSpark mend that with a cheap bias on each level's logits, which depends on
+above it. DFlash 2 and DSpark fix that with a cheap bias on each level's logits, which depends on
 the token before. They add it by overriding `first_state`, `follow` and `guess`. What such a head
 remembers of the tokens above a node is called the node's *path state*.
 """

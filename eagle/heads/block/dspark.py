@@ -48,7 +48,7 @@ class DSparkConfig(BlockConfig):
     enable_confidence_head: bool
     """Whether there is a confidence head."""
     confidence_head_with_markov: bool
-    """Whether the confidence head reads the previous token's Markov embedding beside the slot."""
+    """Whether the confidence head's input also includes the previous token's Markov embedding."""
 
 
 class _DSparkKeys(BlockKeys):
@@ -63,7 +63,7 @@ class _DSparkKeys(BlockKeys):
     enable_confidence_head: Switch = True
     """Whether there is a confidence head."""
     confidence_head_with_markov: Switch = True
-    """Whether the confidence head reads the previous token's Markov embedding beside the slot."""
+    """Whether the confidence head's input also includes the previous token's Markov embedding."""
 
 
 class _MarkovHead(nn.Module):

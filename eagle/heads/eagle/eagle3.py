@@ -2,7 +2,7 @@
 
 The layers that the head reads are its *taps*: by default a low, a middle and a high one. A linear
 layer fuses their hidden states at token t into the head's first state. One decoder layer then reads
-that state beside the embedding of token t + 1:
+that state together with the embedding of token t + 1:
 
     g_t = W [low_t; middle_t; high_t]
     a_{t+1} = decoder([norm(e(x_{t+1})); norm(g_t)])

@@ -167,7 +167,7 @@ class TracedForward:
         """Record a `PackedLinear`'s call, which the trace cannot see because it bypasses torch."""
         product = module.product
         # The product must have a compiled kernel. Its input must be a single token's vector, so a
-        # model that inserts extra tokens beside the traced token is refused.
+        # model that inserts extra tokens besides the traced token is refused.
         is_supported = isinstance(product, Product) and inputs[0].numel() == product.inputs
         require(is_supported, "one of its products is not compiled, or adds tokens", Unsupported)
         self._trace.record_call(add_steps=product.add_to, source=inputs[0], result=result)
