@@ -75,7 +75,7 @@ class GraphProposer(Proposer):
         def read_path(tokens: Tensor, features: Tensor, path: Tensor, last: Tensor) -> Tensor:
             return drafting.root_states(tokens, take(features, path), last)
 
-        # A path's depth is also the index of its last node.
+        # `accepted.depth` serves as `last`, because a path's node at depth d is its entry d.
         inputs = (accepted.emitted, features, accepted.path, accepted.depth)
         # The head writes each node of the path into an uncommitted slot of its cache.
         slot_count = accepted.path.shape[1]

@@ -73,10 +73,9 @@ class Models:
         self.target = target
         warn_of_unapplied(target.generation_config, target.name)
         self.placement = place(options, lambda: self.target.stored_dtype, is_tuned=target.is_tuned)
-        # `--kernels plain` ignores `--compile`. Otherwise that flag needs this package's Llama
-        # layers, because it does not apply to transformers' modules.
-        if options.compile and not self.backend.is_plain:
-            require(target.uses_own_layers, "--compile needs --backend fast")
+        # `--compile` works only on this package's Llama layers, which `--backend fast` selects.
+        # With `--kernels plain`, `--compile` is ignored, so there is nothing to refuse.
+        require(target.uses_own_layers, "--compile needs --backend fast")
 
         self.lock = threading.RLock()  # Engines share the models, so their steps take turns.
         # The references are weak, so a drafter stays loaded only while some decoding method holds

@@ -53,7 +53,8 @@ class TunedDecoder(LoadedDecoder):
         elements_per_state = network.recurrent_layers.numbers
         self._has_recurrent_layers = elements_per_state > 0
         if self._has_recurrent_layers:
-            # A text holds several recurrent states: its present one, and copies to resume from.
+            # Each sequence keeps its present recurrent state. It also keeps copies of earlier
+            # states, from which a later prompt with the same start can resume.
             one_state_bytes = elements_per_state * state_dtype(dtype).itemsize
             self.state_bytes = STATES_PER_TEXT * one_state_bytes
             # The engine counts memory in tokens, so `state_bytes` is also expressed in tokens.

@@ -37,7 +37,8 @@ _MIN_BLOCKS = 2  # With one block, torch would compile again, since it treats a 
 _MAX_COMPILATIONS = 3
 
 _TRIAL_LENGTHS = (333, 700)  # A kernel is checked on rows of these lengths.
-_TRIAL_TEXT_LENGTH = 300  # A row of the check is cut into texts of this length.
+# A kernel is tested on a row that packs several texts of this length, as a training batch does.
+_TRIAL_TEXT_LENGTH = 300
 # The relative error that a kernel may have, by the bytes in one number of its dtype.
 _TOLERANCE_BY_ITEMSIZE = {2: 0.05, 4: 0.005}
 

@@ -84,8 +84,8 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
 def replay(runs: Sequence[ReplayedRun], source: Source, batch_size: int) -> None:
     """Replay the answers that each run's file lacks, and append them to that file.
 
-    All the runs must have the same target. It runs over each batch of answers once, and then every
-    method replays that batch.
+    All the runs must share one target. The target computes the features of each batch of answers
+    once, and then every method replays that batch.
     """
     if source.truncation:
         logging.getLogger(__name__).warning("%s", source.truncation)

@@ -301,9 +301,9 @@ def _add_dot_on_arm(
 ) -> Value:
     """Add each lane's dot product of four weights and four inputs to `total`, with ARM's `sdot`.
 
-    `sdot` reads both factors as signed bytes. For int8 weights, the caller therefore sets
-    `removes_offset` and adds no correction. Flipping a weight's top bit then subtracts its offset
-    of 128. A stored int4 weight is at most 15, so it fits a signed byte and keeps its offset.
+    `sdot` reads both factors as signed bytes, but a stored int8 weight can reach 255. So with
+    `removes_offset`, this function flips each weight's top bit, which subtracts the offset of 128.
+    A stored int4 weight is at most 15, so it fits a signed byte and keeps its offset.
     """
     weights = vectors.builder.bitcast(weights, _NEON_BYTES)
     inputs = vectors.builder.bitcast(inputs, _NEON_BYTES)

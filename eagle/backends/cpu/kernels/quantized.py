@@ -179,7 +179,7 @@ def _round_group(source: int, count: int, target: int, weight_offset: int) -> No
 
 @lazy_step
 def _pack_panels(run: int, arguments: int, share: int) -> None:
-    """Round float weights, and write them as panels to the address in the run's context.
+    """Round float weights, and write them as panels to the address that `Program.run` was given.
 
     Each row of the buffer `source` holds one panel's weights, as [PANEL_WIDTH, groups * GROUP]. So
     the program's "tokens" are panels here, and `token_count` is the number of panels.
