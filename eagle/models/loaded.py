@@ -75,7 +75,8 @@ class Models:
         self.placement = place(options, lambda: self.target.stored_dtype, is_tuned=target.is_tuned)
         # `--compile` works only on this package's Llama layers, which `--backend fast` selects.
         # With `--kernels plain`, `--compile` is ignored, so there is nothing to refuse.
-        require(target.uses_own_layers, "--compile needs --backend fast")
+        if options.compile and not self.backend.is_plain:
+            require(target.uses_own_layers, "--compile needs --backend fast")
 
         self.lock = threading.RLock()  # Engines share the models, so their steps take turns.
         # The references are weak, so a drafter stays loaded only while some decoding method holds
