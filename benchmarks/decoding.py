@@ -32,7 +32,7 @@ from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 from eagle.evaluation.report.formatting import format_with_interval
 from eagle.heads.kind import HeadKind
-from eagle.heads.storage import save_head
+from eagle.heads.saving import save_head
 from eagle.models.loaded import Models
 from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.hub import locate

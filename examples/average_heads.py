@@ -12,7 +12,8 @@ from tyro.conf import Positional, arg
 from eagle.cli.running import as_main, parse
 from eagle.errors import require
 from eagle.heads.files import OWN_KEY, HeadFiles
-from eagle.heads.storage import StoredHead, head_path, write_head
+from eagle.heads.saving import write_head
+from eagle.heads.storage import StoredHead, head_path
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from eagle.engine.engine import Engine
 from eagle.engine.proposer import Speculation
 from eagle.heads.block.dflash import DFlashHead
 from eagle.heads.kind import HeadKind
-from eagle.heads.storage import save_head
+from eagle.heads.saving import save_head
 from eagle.models.loaded import Models
 from eagle.models.opening import open_target
 from eagle.nn.cache import KVCache

@@ -20,6 +20,7 @@ from eagle.core.drafter import Drafter
 from eagle.core.learning import Learner
 from eagle.drafters.checked import CheckedDrafter
 from eagle.errors import EagleError, require
+from eagle.heads.config import are_ascending_layers
 from eagle.models.loaded import Models
 from eagle.models.target import Target
 from eagle.options import MAX_LEVELS, DraftOptions, Precision
@@ -242,9 +243,8 @@ class ClassLoader(DrafterLoader):
 
 def _check_taps(name: str, taps: Sequence[int], layers: int) -> None:
     """Raise an error unless a plug-in drafter's `taps` are distinct, ascending layers."""
-    existing_layers = [layer for layer in range(layers) if layer in taps]
     require(
-        list(taps) == existing_layers,
+        are_ascending_layers(taps, layers),
         f"{name}: its taps {list(taps)} must be ascending layers from 0 to {layers - 1}; "
         "`DraftContext.layers` gives the number of the target's layers",
     )

@@ -68,19 +68,22 @@ class HeadConfig:
         return ()
 
 
+def are_ascending_layers(taps: Sequence[int], layers: int | None) -> bool:
+    """Say whether `taps` ascend, and are all among the target's `layers`, if those are known."""
+    is_ascending = all(lower < higher for lower, higher in pairwise(taps))
+    if layers:
+        return is_ascending and all(tap in range(layers) for tap in taps)
+    return is_ascending and all(tap >= 0 for tap in taps)
+
+
 def checked_taps(taps: Sequence[int], layers: int | None) -> tuple[int, ...]:
     """Return `taps` as a tuple, after checking that they are ascending layers of the target.
 
     `layers` is the number of the target's layers, or None if that is not known.
     """
-    is_ascending = all(lower < higher for lower, higher in pairwise(taps))
-    is_in_range = all(tap >= 0 for tap in taps)
-    allowed = "from 0 on"
-    if layers:
-        is_in_range = all(0 <= tap < layers for tap in taps)
-        allowed = f"from 0 to {layers - 1}"
+    allowed = f"from 0 to {layers - 1}" if layers else "from 0 on"
     require(
-        is_ascending and is_in_range,
+        are_ascending_layers(taps, layers),
         f"the taps {list(taps)} must be ascending layers {allowed}; give --taps",
     )
     return tuple(taps)

@@ -18,7 +18,8 @@ from eagle.heads.config import checked_taps
 from eagle.heads.files import EMBEDDINGS, HeadFiles, Tensors
 from eagle.heads.layouts.base import Export
 from eagle.heads.layouts.table import write_layout
-from eagle.heads.storage import StoredHead, file_tensors, write_head
+from eagle.heads.saving import file_tensors, write_head
+from eagle.heads.storage import StoredHead
 from eagle.nn.architecture import Architecture
 from eagle.utils.files import remove_partial_files
 

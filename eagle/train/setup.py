@@ -13,7 +13,7 @@ from eagle.heads.checked import check_network
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.files import Fields
 from eagle.heads.kind import HeadKind
-from eagle.heads.storage import save_head
+from eagle.heads.saving import save_head
 from eagle.models.loaded import Models
 from eagle.models.outer import OuterTarget, is_outer
 from eagle.nn.hub import no_tensor

@@ -8,7 +8,7 @@ import torch
 from eagle.errors import require
 from eagle.models.decoder import LoadedDecoder
 from eagle.models.files import TargetFiles
-from eagle.models.hf.architecture import config_value, empty_model
+from eagle.models.hf.architecture import config_value
 from eagle.models.hf.loading import load_model
 from eagle.models.hf.probe import probed_decoder
 from eagle.models.placement import Placement
@@ -16,12 +16,12 @@ from eagle.models.placement import Placement
 _log = logging.getLogger(__name__)
 
 
-def check_sharding(files: TargetFiles, group_size: int) -> None:
-    """Refuse a target that transformers cannot shard over `group_size` ranks."""
-    config = empty_model(files).config.get_text_config()
+def check_sharding(model: Any, name: str, group_size: int) -> None:
+    """Refuse transformers' `model`, called `name`, if `group_size` ranks cannot shard it."""
+    config = model.config.get_text_config()
     require(
         config.base_model_tp_plan,
-        f"transformers cannot shard {files.name}; use --features server",
+        f"transformers cannot shard {name}; use --features server",
     )
     kv_heads = config_value(config, "num_key_value_heads")
     if not kv_heads:

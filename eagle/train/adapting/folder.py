@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from eagle.errors import EagleError, require
 from eagle.heads.files import OWN_KEY, HeadFiles
 from eagle.heads.kind import HeadKind
-from eagle.heads.storage import FORMAT_VERSION, StoredHead, write_head
+from eagle.heads.saving import write_head
+from eagle.heads.storage import FORMAT_VERSION, StoredHead
 from eagle.models.target import Target
 from eagle.utils.files import exclusive, remove_partial_files
 from eagle.utils.records import read_config

@@ -15,7 +15,8 @@ from eagle.backends.devices import hardware_of
 from eagle.heads.base import Head
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.files import HeadFiles
-from eagle.heads.storage import StoredHead, rounded_weights
+from eagle.heads.saving import rounded_weights
+from eagle.heads.storage import StoredHead
 from eagle.models.loaded import Models
 from eagle.nn.packing import Packing
 from eagle.train.adapting.traffic import Example

@@ -39,7 +39,7 @@ class ShardedFeatures(OnlineFeatures):
         # An `OuterTarget` holds only the embeddings, the last norm and the output layer. `start`
         # loads the layers in between, sharded over the group.
         assert isinstance(models.target, OuterTarget)
-        check_sharding(models.target.files, group_size)
+        check_sharding(models.target.model, models.target.name, group_size)
         self._target = models.target
         self._group_size = group_size
 

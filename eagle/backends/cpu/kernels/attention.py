@@ -15,10 +15,7 @@ A *slot* is a place in a row's cache. In the committed prefix, a token's slot eq
 The scratch slots after the prefix hold the nodes of a tree, whose positions follow from their
 depths.
 
-A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
-that describes the present run of the program, such as where its buffers lie. A buffer holds a row
-of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
-the part of the work that this call does, and there is one part for each thread.
+`program.py` explains the three arguments of every compiled step: `run`, `arguments` and `share`.
 `block_of(run)` returns the forward pass's *block*: its tree mask, its page table, and the number of
 new tokens in each row of the batch.
 

@@ -4,10 +4,7 @@ A *choice* is one token's pick of one expert, and its *rank* says which of the t
 The choices are sorted by expert. Each expert's tokens are then gathered and multiplied together,
 so the weights of a chosen expert are read once. An expert that no token chose is not read at all.
 
-A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
-that describes the present run of the program, such as where its buffers lie. A buffer holds a row
-of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
-the part of the work that this call does, and there is one part for each thread.
+`program.py` explains the three arguments of every compiled step: `run`, `arguments` and `share`.
 """
 
 from functools import cache

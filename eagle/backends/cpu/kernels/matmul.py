@@ -13,10 +13,7 @@ The inner loop takes one input channel in each iteration, or one group of channe
 are quantized. A matrix's `steps` is the number of iterations that cover all its inputs, and a size
 in `..._step_bytes` is what one iteration reads. Those are not the steps of a `Program`.
 
-A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
-that describes the present run of the program, such as where its buffers lie. A buffer holds a row
-of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
-the part of the work that this call does, and there is one part for each thread.
+`program.py` explains the three arguments of every compiled step: `run`, `arguments` and `share`.
 """
 
 from functools import cache

@@ -9,10 +9,7 @@ A weight's level is stored with an offset added (128 or 8), which makes it unsig
 `weight_offset * sum(activation levels)` to each dot product. So each group of activations is stored
 with a *correction*, which cancels that term.
 
-A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
-that describes the present run of the program, such as where its buffers lie. A buffer holds a row
-of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
-the part of the work that this call does, and there is one part for each thread.
+`program.py` explains the three arguments of every compiled step: `run`, `arguments` and `share`.
 """
 
 import numba

@@ -9,10 +9,7 @@ Each node's state is computed from its parent's state, so a token gets the same 
 thread holds one working state, for one head. To reach another branch of the tree, the thread starts
 again from the row's committed state, and applies the scratch slots of that branch's ancestors.
 
-A `Program` calls each of its compiled steps with three integers. `run` is the address of a table
-that describes the present run of the program, such as where its buffers lie. A buffer holds a row
-of floats for each token. `arguments` is the address of the step's own arguments. `share` numbers
-the part of the work that this call does, and there is one part for each thread.
+`program.py` explains the three arguments of every compiled step: `run`, `arguments` and `share`.
 `block_of(run)` returns the forward pass's *block*: its tree mask, its page table, and the number of
 new tokens in each row of the batch. A run's *context* is a list of integers that Python passed to
 `Program.run`.

@@ -115,7 +115,7 @@ class Elementwise(NamedTuple):
 
     input_count: int
     emit: Callable[..., Value]
-    """A function from a `Vectors` and one vector for each input to the vector of results."""
+    """Takes a `Vectors` and a vector for each input, and returns the vector of results."""
 
 
 # The keys are ATen's names for these operations.

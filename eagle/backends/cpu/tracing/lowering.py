@@ -190,7 +190,8 @@ def _split_into_spans(operands: Sequence[Operand], *, merges_axes: bool) -> _Spa
         if not merges_axes:
             break
 
-    # There is one span for each index into the axes that are left.
+    # The axes in `outer_shape` were not merged into the span. Each combination of their indices
+    # starts a separate span.
     indices = np.indices(outer_shape).reshape(len(outer_shape), math.prod(outer_shape))
     offsets = (outer_strides @ indices).T
     first_bytes = [_first_byte(operand) for operand in operands]
