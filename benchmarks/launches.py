@@ -24,8 +24,8 @@ from eagle.builder.method import Method
 from eagle.engine.graphs import Graphs
 from eagle.engine.proposer import Proposer
 from eagle.gpu_check.tiny_models import write_target
+from eagle.heads.kind import HeadKind
 from eagle.heads.saving import save_head
-from eagle.heads.storage import HeadKind
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
 
