@@ -16,7 +16,6 @@ from eagle.utils.records import changed_keys, stream_records
 
 Options = dict[str, Any]
 
-_ADDED_TARGET_OPTIONS = {"quantize": "none"}
 _ADDED_PROCESSOR_OPTIONS: Options = {
     "generation_config": "none",
     "own_processors": None,  # A file records the checkpoint's logits processors under this key.
@@ -44,6 +43,14 @@ _ADDED_TRAINING_OPTIONS: Options = {
 PROCESSOR_OPTIONS = [name for name in _ADDED_PROCESSOR_OPTIONS if name != "generation_config"]
 
 
+def _added_target_options(stored: Mapping[str, Any]) -> Options:
+    # Earlier releases gave a quantized target a float32 cache, which is no longer the default. Its
+    # rounding adds little to that of the quantization. So such a run may resume with either cache.
+    if stored.get("quantize", "none") != "none":
+        return {}
+    return {"quantize": "none", "cache_dtype": "auto"}
+
+
 def answer_options(stored: Options) -> Options:
     """Upgrade the options that an answer file stores."""
     added_draft_options: Options = {"head_changes": None, "head_window": None, "learns": False}
@@ -55,7 +62,7 @@ def answer_options(stored: Options) -> Options:
     is_automatic_tree = isinstance(tree, dict) and tree.get("kind") == "auto"
     if not is_automatic_tree:
         added_draft_options["quantize_drafter"] = None
-    return _ADDED_TARGET_OPTIONS | _ADDED_PROCESSOR_OPTIONS | added_draft_options | stored
+    return _added_target_options(stored) | _ADDED_PROCESSOR_OPTIONS | added_draft_options | stored
 
 
 def distillation_options(stored: Options) -> Options:
@@ -63,18 +70,20 @@ def distillation_options(stored: Options) -> Options:
     # A remote server wrote the answers, so the options that were added since did not affect them.
     if "server_model" in stored:
         return stored
-    added = _ADDED_TARGET_OPTIONS | _ADDED_PROCESSOR_OPTIONS | {"chat_template_kwargs": None}
+    added = (
+        _added_target_options(stored) | _ADDED_PROCESSOR_OPTIONS | {"chat_template_kwargs": None}
+    )
     return added | stored
 
 
 def training_options(stored: Options) -> Options:
     """Upgrade the options that a training checkpoint stores."""
-    return _ADDED_TARGET_OPTIONS | _ADDED_TRAINING_OPTIONS | stored
+    return _added_target_options(stored) | _ADDED_TRAINING_OPTIONS | stored
 
 
 def shard_options(stored: Mapping[str, str]) -> dict[str, str]:
     """Upgrade the options that a file of cached features stores."""
-    return {**_ADDED_TARGET_OPTIONS, **stored}
+    return _added_target_options(stored) | dict(stored)
 
 
 def changed_options(stored: Options, current: Options) -> set[str]:

@@ -40,5 +40,11 @@ def longest_matching_path(tree: Tree, next_tokens: Tensor) -> Verdict:
 
     `next_tokens` [rows, nodes] holds the token that the target emits after each node.
     """
+    if tree.tokens.shape[1] == 1:
+        # Speedups are measured against plain decoding, so a tree without drafts skips the search.
+        # Its `parents` is a single 0, which serves as both the last node and the count of passes.
+        zeros = tree.parents[:, 0]
+        return Verdict(last=zeros, next_token=next_tokens[:, 0], passed=zeros)
+
     matches_target = tree.tokens == tree.of_parents(next_tokens)
     return longest_path(tree, matches_target, next_tokens)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from eagle.backends.graph_capture import Capture
 from eagle.backends.hardware import Hardware
+from eagle.core.picking import Picker
 from eagle.core.step_downs import StepDowns
 from eagle.core.target import Decoder
 from eagle.core.tree_ops import TreeOps
@@ -103,6 +104,9 @@ class Tracer(Mix, Protocol):
         A compiled program takes only float32 inputs, so token ids are passed to it as floats.
         """
 
+    def pick(self, picker: Picker, logits: Tensor) -> Tensor:
+        """Record that `picker` finds the best tokens. `Picker.read` understands the result."""
+
     def compile(
         self, key: Hashable, source: Tensor, results: Callable[[], list[Tensor]]
     ) -> CompiledProgram:
@@ -160,8 +164,8 @@ class Backend(ABC):
     def can_fuse(self, dtype: torch.dtype) -> bool:
         """Return whether `wants_to_fuse` is true, and the compiled programs work on this machine.
 
-        Quantized weights, `pack_experts`, `narrowest_dtype` and `new_tracer` may be used only if
-        this is true.
+        Quantized weights, `pack_experts`, `narrowest_dtype`, `new_tracer` and `new_picker` may be
+        used only if this is true.
         """
         return False
 
@@ -186,9 +190,13 @@ class Backend(ABC):
         """Return the narrowest type that holds `weight` exactly, and that the kernels can read."""
         return weight.dtype
 
-    def new_tracer(self, model: nn.Module, layers: AttentionLayers) -> Tracer:
+    def new_tracer(self, layers: AttentionLayers) -> Tracer:
         """Return a tracer for a model whose linear layers are all packed."""
         raise Unsupported("this back end does not compile forward passes")
+
+    def new_picker(self, width: int, ids: Tensor | None = None) -> Picker:
+        """Return a picker for logits of this `width`. `ids` holds each logit's token, if given."""
+        raise Unsupported("this back end has no kernel that picks tokens")
 
     # The methods for choosing fast paths.
 

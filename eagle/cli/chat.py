@@ -10,7 +10,7 @@ from rich.console import Console
 
 from eagle.cli.parser import Parser
 from eagle.cli.printing import answer_figures
-from eagle.cli.running import announce
+from eagle.cli.running import announce, starting_up
 from eagle.conversations.script import Message
 from eagle.core.records import Generation, Request
 from eagle.errors import EagleError
@@ -58,11 +58,12 @@ PARSER = Parser(
 def command(arguments: Sequence[str], program: str) -> None:
     options = PARSER.parse(arguments, program)
     announce(program, f"starting a conversation with {options.target.base_model_path}")
-    from eagle.builder.method import Method
-    from eagle.models.loaded import Models
+    with starting_up():
+        from eagle.builder.method import Method
+        from eagle.models.loaded import Models
 
-    method = Method(Models(options.target), options.draft, options.sampling)
-    method.warm_up(method.models.target.chat.prompt([{"role": "user", "content": "Hello"}]))
+        method = Method(Models(options.target), options.draft, options.sampling)
+        method.warm_up(method.models.target.chat.prompt([{"role": "user", "content": "Hello"}]))
     console = Console(markup=False, highlight=False, emoji=False)
     if sys.stdin.isatty():
         _print_legend(method, console)

@@ -9,7 +9,7 @@ from tyro.conf import Positional
 
 from eagle.cli.parser import Parser
 from eagle.cli.printing import answer_figures
-from eagle.cli.running import announce
+from eagle.cli.running import announce, starting_up
 from eagle.conversations.audio import AUDIO
 from eagle.errors import require
 from eagle.options import DraftOptions, InteractiveSamplingOptions, TargetOptions
@@ -50,16 +50,17 @@ def command(arguments: Sequence[str], program: str) -> None:
         require(not options.audio, "give a prompt or --audio, not both")
         require(options.prompt.strip(), "the prompt is empty")
     announce(program, f"answering with {options.target.base_model_path}")
-    from eagle.builder.method import Method
-    from eagle.models.answer_reading import TextStream
-    from eagle.models.loaded import Models
+    with starting_up():
+        from eagle.builder.method import Method
+        from eagle.models.answer_reading import TextStream
+        from eagle.models.loaded import Models
 
-    method = Method(Models(options.target), options.draft, options.sampling)
-    chat = method.models.target.chat
-    variables = {AUDIO: options.audio} if options.audio else {}
-    prompt = chat.prompt([{"role": "user", "content": options.prompt}], variables)
-    request = method.request(prompt)
-    method.warm_up(prompt)
+        method = Method(Models(options.target), options.draft, options.sampling)
+        chat = method.models.target.chat
+        variables = {AUDIO: options.audio} if options.audio else {}
+        prompt = chat.prompt([{"role": "user", "content": options.prompt}], variables)
+        request = method.request(prompt)
+        method.warm_up(prompt)
 
     text_stream = TextStream(chat)
     for (generation,) in method.new_engine().stream([request]):

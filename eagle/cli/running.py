@@ -1,10 +1,13 @@
 """Run a command: show its progress, and turn a user's mistake into a message and exit status 2."""
 
+import atexit
+import gc
 import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 from eagle.cli.parser import Parser
@@ -55,6 +58,31 @@ def announce(program: str, activity: str) -> None:
     """Say on standard error what a command is about to do. Call this before importing torch."""
     if is_progress_shown():
         _log.info("%s: %s", program, printable(activity))
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """Keep Python's garbage collector away from the objects that are made inside this context.
+
+    Importing torch and transformers makes about a million objects that last as long as the process.
+    Scanning them again and again, and once more at exit, would take over a second.
+    """
+    if "torch" in sys.modules:  # The command was called from a program that is already running.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(_unfreeze_for_triton)
+
+
+def _unfreeze_for_triton() -> None:
+    """Let the last collection free Triton's objects. Triton would report them as leaks."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def run_command(command: Command, arguments: Sequence[str], program: str) -> int:

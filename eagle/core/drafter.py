@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from eagle.core.picking import BestTokens, RankingNoise
 from eagle.core.target import EncodedInputs
 from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 
@@ -144,6 +145,14 @@ class Drafting(ABC):
     @abstractmethod
     def guess(self) -> Guess:
         """Return the distribution of the next token after each node of the frontier."""
+
+    def best_tokens(self, count: int, noise: RankingNoise | None) -> BestTokens | None:
+        """Return each node's `count` best tokens as lists, or None to have `guess` called instead.
+
+        This is an optional shortcut for a drafter that runs on the host. The result must be the
+        best of what `guess` would return. If `noise` is given, the tokens are ranked with it.
+        """
+        return None
 
     @abstractmethod
     def descend(self, parents: Tensor, tokens: Tensor) -> None:

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from eagle.core.picking import BestTokens
+from eagle.core.tensors import to_device
 from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 
 # A node is named by the drafted tokens that lead down to it. The root's path is empty.
@@ -37,6 +39,10 @@ class Frontier(ABC):
         Both tensors are `[rows, nodes, count]`. A log-probability of `-inf` marks padding.
         """
 
+    def listed_children(self, count: int) -> BestTokens:
+        """Return what `children` does, but as lists and without the padding."""
+        return as_lists(*self.children(count))
+
     @abstractmethod
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         """Replace the frontier with the nodes `tokens` `[rows, nodes]`.
@@ -51,6 +57,18 @@ class Frontier(ABC):
         with several drafters overrides it.
         """
         return MergedFrontier({"drafter": self}, self.roots)
+
+
+def as_lists(tokens: Tensor, log_probabilities: Tensor) -> BestTokens:
+    """Turn the result of `Frontier.children` into lists, and leave out the padding."""
+    listed = []
+    for row_tokens, row_scores in zip(tokens.tolist(), log_probabilities.tolist(), strict=True):
+        row = []
+        for node_tokens, node_scores in zip(row_tokens, row_scores, strict=True):
+            pairs = zip(node_tokens, node_scores, strict=True)
+            row.append([(token, score) for token, score in pairs if score > -math.inf])
+        listed.append(row)
+    return listed
 
 
 def merged_probability(by_drafter: Mapping[str, float]) -> float:
@@ -105,16 +123,13 @@ class MergedFrontier(Frontier):
         frontier = self.drafters[drafter]
         if self._last_descent:
             frontier.descend(*self._last_descent)
-        token_tensor, score_tensor = frontier.children(count)
-        tokens = token_tensor.tolist()
-        scores = score_tensor.tolist()
+        children = frontier.listed_children(count)
 
         for row, paths in enumerate(self.paths):
-            for node, path in enumerate(paths):
+            for path, node_children in zip(paths, children[row], strict=True):
                 proposals = self.proposals[row].setdefault(path, {})
-                for token, score in zip(tokens[row][node], scores[row][node], strict=True):
-                    if score > -math.inf:
-                        proposals.setdefault(token, {})[drafter] = math.exp(score)
+                for token, log_probability in node_children:
+                    proposals.setdefault(token, {})[drafter] = math.exp(log_probability)
 
     def move(self, parents: Sequence[Sequence[int]], tokens: Sequence[Sequence[int]]) -> None:
         """Do the same as `descend`, but take lists in place of tensors."""
@@ -123,7 +138,8 @@ class MergedFrontier(Frontier):
             children = zip(row_parents, row_tokens, strict=True)
             new_paths.append([(*paths[parent], token) for parent, token in children])
         self.paths = new_paths
-        self._last_descent = (self.roots.new_tensor(parents), self.roots.new_tensor(tokens))
+        device = self.roots.device
+        self._last_descent = (to_device(parents, device), to_device(tokens, device))
 
     def sources(self, row: int, accepted: Sequence[int]) -> tuple[str, ...]:
         """Name, for each accepted token, the drafter that gave it the highest probability.

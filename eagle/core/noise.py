@@ -23,11 +23,12 @@ import torch
 from torch import Tensor
 
 from eagle.core.pages import Ahead
+from eagle.core.picking import Picker
 from eagle.core.tensors import take, to_device
 
 # These are the two multipliers of lowbias32, Chris Wellons's hash of a 32-bit integer.
-_FIRST_MULTIPLIER = 0x7FEB352D
-_SECOND_MULTIPLIER = 0x846CA68B
+FIRST_MULTIPLIER = 0x7FEB352D
+SECOND_MULTIPLIER = 0x846CA68B
 
 
 class Noise:
@@ -40,14 +41,18 @@ class Noise:
         vocab: int,
         device: torch.device,
         ahead: Ahead | None = None,
+        picker: Picker | None = None,
     ) -> None:
         """`positions` holds the position of each row's next token, according to the host.
 
         A GPU may already have committed a round that the host has not read. `ahead.counts` then
         holds the number of tokens in that round, and is added to `positions`.
+
+        `picker` is a kernel that can compute this noise and sample with it in one call.
         """
         self.seeds = seeds
         self.vocab = vocab
+        self.picker = picker
         self._ahead = ahead
         self._device = device
         self._seeds_and_positions = list(zip(seeds, positions, strict=True))
@@ -145,12 +150,12 @@ def _gumbel(keys: Tensor, vocab: int) -> Tensor:
     and the tokens' keys are already random. Its last shift is not needed, because only the high
     bits of the result are used.
     """
-    bits = keys[:, :, None] ^ _token_keys(vocab, keys.device)
-    bits.mul_(_FIRST_MULTIPLIER)
+    bits = keys[:, :, None] ^ token_keys(vocab, keys.device)
+    bits.mul_(FIRST_MULTIPLIER)
     # torch's int32 is signed, so `>>` fills the high bits with the sign bit. The mask clears those
     # bits, which gives the unsigned shift that the hash needs.
     bits ^= (bits >> 15).bitwise_and_(0x1FFFF)
-    bits.mul_(_SECOND_MULTIPLIER - 2**32)  # This is the same 32 bits, read as a signed integer.
+    bits.mul_(SECOND_MULTIPLIER - 2**32)  # This is the same 32 bits, read as a signed integer.
 
     # This shift keeps the sign, so the top 23 bits give an integer in [-2**22, 2**22).
     top_bits = bits.bitwise_right_shift_(9)
@@ -164,11 +169,10 @@ def _gumbel_in_numpy(keys: Tensor, vocab: int) -> Tensor:
     `keys` [rows, depths] holds hashes of (seed, position). Each is hashed with each token, and the
     result is [rows, depths, vocab].
     """
-    token_keys = _token_keys(vocab, keys.device).numpy()
-    bits = (keys.numpy()[:, :, None] ^ token_keys).view(np.uint32)
-    bits *= np.uint32(_FIRST_MULTIPLIER)
+    bits = (keys.numpy()[:, :, None] ^ token_keys(vocab, keys.device).numpy()).view(np.uint32)
+    bits *= np.uint32(FIRST_MULTIPLIER)
     bits ^= bits >> 15
-    bits *= np.uint32(_SECOND_MULTIPLIER)
+    bits *= np.uint32(SECOND_MULTIPLIER)
 
     # The top 23 bits, read as a signed integer, lie in [-2**22, 2**22). Shifting and scaling that
     # range gives a uniform number strictly between 0 and 1.
@@ -182,7 +186,7 @@ def _gumbel_in_numpy(keys: Tensor, vocab: int) -> Tensor:
 
 
 @cache
-def _token_keys(vocab: int, device: torch.device) -> Tensor:
+def token_keys(vocab: int, device: torch.device) -> Tensor:
     """Return a fixed, random-looking int32 for each token of the vocabulary."""
     digest = hashlib.shake_128(b"tokens").digest(4 * vocab)
     return torch.frombuffer(bytearray(digest), dtype=torch.int32).to(device, non_blocking=True)

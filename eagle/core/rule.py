@@ -73,6 +73,13 @@ class AcceptRule(ABC):
 
 def target_tokens(tree: Tree, logits: Tensor, sampler: Sampler, noise: Noise) -> Tensor:
     """Return the token that plain decoding would emit after each node: `[rows, nodes]`."""
+    if not sampler.is_greedy and sampler.may_read and noise.picker:
+        # The picker computes the same as the lines below. It applies a temperature, but no filter.
+        keys = take(noise.keys(depths=tree.levels + 1), tree.depths)
+        if sampler.has_filters:
+            return noise.picker.sample(sampler.filtered(logits), keys, temperature=1)
+        return noise.picker.sample(logits.float(), keys, sampler.temperature)
+
     scores = sampler.scores(logits)
     if not sampler.is_greedy:
         # With Gumbel noise added, the argmax is a sample. Each node gets the noise that plain

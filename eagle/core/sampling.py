@@ -18,7 +18,7 @@ from eagle.options import SamplingParams
 
 # Top-p usually keeps fewer tokens than this, so sorting the whole vocabulary is seldom needed.
 _USUAL_NUCLEUS_SIZE = 512
-_MIN_TEMPERATURE = 1e-30  # A lower temperature could round to 0 in float32.
+MIN_TEMPERATURE = 1e-30  # A lower temperature could round to 0 in float32.
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,11 @@ class Sampler:
         """Whether the likeliest token is always chosen."""
         return self.temperature == 0
 
+    @property
+    def has_filters(self) -> bool:
+        """Whether top-k, top-p or min-p may drop some tokens."""
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
     def scores(self, logits: Tensor) -> Tensor:
         """Return the scores that decide the next token: the logits if greedy, else `filtered`."""
         return logits if self.is_greedy else self.filtered(logits)
@@ -62,7 +67,7 @@ class Sampler:
         scores = logits.float()
         scores = scores - scores.amax(-1, keepdim=True)
         if self.temperature != 1:
-            scores /= max(self.temperature, _MIN_TEMPERATURE)
+            scores /= max(self.temperature, MIN_TEMPERATURE)
         if 0 < self.top_k < scores.shape[-1]:
             lowest_kept = scores.topk(self.top_k).values[..., -1:]
             scores = scores.masked_fill(scores < lowest_kept, -torch.inf)
@@ -141,7 +146,7 @@ class RowSampler(Sampler):
         _, nodes, vocab_size = logits.shape
         scores = logits.float()
         scores = scores - scores.amax(-1, keepdim=True)
-        scores = scores / self.temperature.clamp(min=_MIN_TEMPERATURE)
+        scores = scores / self.temperature.clamp(min=MIN_TEMPERATURE)
         if self._filters.top_k:
             # A top-k of 0 wraps around to the last rank, which keeps every token.
             last_rank = (self.top_k.long() - 1).clamp(max=vocab_size - 1) % vocab_size

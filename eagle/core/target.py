@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from eagle.core.pages import ModelPages
+from eagle.core.picking import Picker
 from eagle.core.step_downs import StepDown
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import EagleError
@@ -155,6 +156,8 @@ class Decoder(Protocol):
     """`state_bytes` converted into tokens of cache, because the engine counts memory in tokens."""
     step_downs: Iterable[StepDown] = ()
     """The fast paths that this decoder could not use, each with the reason."""
+    picker: Picker | None = None
+    """A kernel that chooses tokens from this decoder's logits, if its back end has one."""
 
     def new_cache(self, rows: int, tokens: int = 0) -> Cache:
         """Return a cache with `rows` empty rows, and reserve memory for `tokens` tokens in all."""

@@ -13,7 +13,12 @@ _CACHE_LINE_BYTES = 64
 
 def to_device(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
     """Copy Python numbers to `device`. Unlike `torch.tensor`, this does not wait for the device."""
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    if dtype == torch.long:
+        # Every round makes several such tensors, and NumPy reads lists faster than torch does.
+        on_host = torch.from_numpy(np.array(values, np.int64))
+    else:
+        on_host = torch.tensor(values, dtype=dtype, device="cpu")
+    return on_host.to(device, non_blocking=True)
 
 
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -43,9 +48,10 @@ def take(values: Tensor, index: Tensor) -> Tensor:
         return values.gather(1, index)
     # index_select copies whole vectors, which is many times faster than gather.
     rows, count, _ = values.shape
-    if rows > 1:
-        row_starts = torch.arange(0, rows * count, count, device=index.device)
-        index = index + row_starts[:, None]
+    if rows == 1:
+        return values.index_select(1, index[0])
+    row_starts = torch.arange(0, rows * count, count, device=index.device)
+    index = index + row_starts[:, None]
     return values.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
 
 

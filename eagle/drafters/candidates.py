@@ -1,6 +1,8 @@
 """Pack the guesses of a drafter that works on Python lists, such as lookup, into tensors."""
 
+import math
 from collections.abc import Sequence
+from operator import itemgetter
 
 import torch
 
@@ -9,6 +11,12 @@ from eagle.core.drafter import Guess
 MAX_CANDIDATES = 9  # A guess holds this many tokens for each node.
 
 Candidates = dict[int, float]  # This maps each token that may follow a node to its probability.
+
+
+def best_candidates(candidates: Candidates, count: int) -> list[tuple[int, float]]:
+    """Return the `count` likeliest of a node's candidates, with their log-probabilities."""
+    likeliest = sorted(candidates.items(), key=itemgetter(1), reverse=True)[:count]
+    return [(token, math.log(probability)) for token, probability in likeliest if probability > 0]
 
 
 def as_guess(candidates: Sequence[Candidates], rows: int, device: torch.device) -> Guess:

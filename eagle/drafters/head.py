@@ -18,11 +18,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from eagle.core.step_downs import StepDowns
 from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.readings import best_reading
 from eagle.drafters.tree_trial import grow_trial_tree
-from eagle.errors import EagleError, require
+from eagle.errors import EagleError, Unsupported, require
 from eagle.heads.base import HeadDrafter, Layer
+from eagle.heads.compiled import CompiledHead
 from eagle.heads.files import OWN_KEY, Fields
 from eagle.heads.mtp.tensors import holds_mtp_head
 from eagle.heads.storage import BUNDLED_HEAD, StoredHead, head_path
@@ -217,7 +219,17 @@ def load_head(
     # The result is cached. `attach_to_target` asks for it again, and gives the drafter the kernels.
     _tree_ops, fallbacks = placement.backend.checked_tree_ops(grow_trial_tree)
     models.drafter_step_downs += fallbacks
-    return attach_to_target(decoder, drafter, placement)
+    attach_to_target(decoder, drafter, placement)
+
+    # `vars` looks only at the head's own class, because `compiles_levels` is not inherited.
+    if placement.can_fuse and vars(type(head)).get("compiles_levels"):
+        try:
+            drafter.start_compiled = CompiledHead(drafter, placement.backend).start
+        except Unsupported as error:
+            fallbacks = StepDowns("the head")
+            fallbacks.add(without="compiled levels", cause=str(error))
+            models.drafter_step_downs += fallbacks
+    return drafter
 
 
 def attach_to_target(

@@ -19,8 +19,9 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
+from eagle.core.picking import BestTokens, RankingNoise
 from eagle.core.ranking import largest
-from eagle.drafters.candidates import MAX_CANDIDATES, Candidates, as_guess
+from eagle.drafters.candidates import MAX_CANDIDATES, Candidates, as_guess, best_candidates
 from eagle.drafters.suffix_automaton import SuffixAutomaton
 
 _MAX_RECYCLED = MAX_CANDIDATES - 1  # One place in each guess is kept for the copied token.
@@ -134,6 +135,15 @@ class LookupDrafting(Drafting):
             row.candidates(node, self._depth) for row in self._rows for node in row.frontier
         ]
         return as_guess(candidates, len(self._rows), self._device)
+
+    def best_tokens(self, count: int, noise: RankingNoise | None) -> BestTokens | None:
+        # Without recycling, a node has at most one candidate, whose rank no noise can change.
+        if noise and self._recycles:
+            return None
+        return [
+            [best_candidates(row.candidates(node, self._depth), count) for node in row.frontier]
+            for row in self._rows
+        ]
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         levels = zip(self._rows, parents.tolist(), tokens.tolist(), strict=True)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess
+from eagle.core.picking import BestTokens, RankingNoise
 from eagle.core.target import Decoder, EncodedInputs, ForwardBatch
 from eagle.core.tensors import padded
 from eagle.core.tree_mask import TreeMask
@@ -158,6 +159,13 @@ class ModelDrafting(Drafting):
     def guess(self) -> Guess:
         logits = self._logits[:, :, : self._shared_vocab_size].to(self._engine_device)
         return Guess(logits.float().log_softmax(-1))
+
+    def best_tokens(self, count: int, noise: RankingNoise | None) -> BestTokens | None:
+        picker = self._decoder.picker
+        # The picker covers the draft model's whole vocabulary, so all of that must be shared.
+        if picker is None or self._shared_vocab_size < self._decoder.vocab_size:
+            return None
+        return picker.best(self._logits, count, noise)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._mask = self._mask.below(parents.to(self._decoder.device), len(self._levels))

@@ -21,7 +21,7 @@ from eagle.core.tree import Tree
 from eagle.engine.host_copy import HostCopy
 from eagle.errors import require
 
-_FIRST_TOKEN_COLUMN = 7  # The depth and six counts come before the tokens.
+FIRST_TOKEN_COLUMN = 7  # The depth and six counts come before the tokens.
 
 
 class Accepted(NamedTuple):
@@ -92,7 +92,7 @@ class PathReader:
     """Starts to copy a round's table to the host, and unpacks it when it is needed."""
 
     def __init__(self, accepted: Accepted) -> None:
-        self._first_rank_column = _FIRST_TOKEN_COLUMN + accepted.path.shape[1]
+        self._first_rank_column = FIRST_TOKEN_COLUMN + accepted.path.shape[1]
         self._table = HostCopy(accepted.table, accepted.table.device)
 
     def read(self) -> list[AcceptedPath]:
@@ -110,8 +110,8 @@ class PathReader:
         paths = []
         for row in table:
             depth = row[0]
-            counts = row[1:_FIRST_TOKEN_COLUMN]
-            tokens = row[_FIRST_TOKEN_COLUMN:][: depth + 1]
+            counts = row[1:FIRST_TOKEN_COLUMN]
+            tokens = row[FIRST_TOKEN_COLUMN:][: depth + 1]
             ranks = row[self._first_rank_column :][:depth]
             paths.append(AcceptedPath(tokens, ranks, *counts))
         return paths

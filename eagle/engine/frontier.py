@@ -7,6 +7,7 @@ and records that distribution. `ChildSelection` names the three ways of picking.
 The *frontier* is a growing tree's deepest nodes so far, which get children next.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -16,11 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from eagle.core.drafter import Drafter, Drafting, Guess
-from eagle.core.frontier import Frontier
+from eagle.core.frontier import Frontier, as_lists
 from eagle.core.noise import Noise
+from eagle.core.picking import MAX_PICKS, BestTokens, RankingNoise
 from eagle.core.rule import ChildSelection
 from eagle.core.sampling import Sampler
-from eagle.core.tensors import take
+from eagle.core.tensors import take, to_device
 from eagle.core.tree import Tree
 from eagle.core.tree_ops import as_valid_log_probabilities
 from eagle.engine.grammar_drafts import GrammarFrontier
@@ -66,6 +68,36 @@ class DrafterFrontier(Frontier):
         self._descents: list[tuple[Tensor, Tensor]] = []  # The arguments of each `descend`.
 
     def children(self, count: int) -> tuple[Tensor, Tensor]:
+        best = self._best_by_shortcut(count)
+        if best is None:
+            return self._children_from_guess(count)
+        padding = [(0, -math.inf)] * count
+        pairs = [[(node + padding)[:count] for node in row] for row in best]
+        table = to_device(pairs, self.roots.device, torch.float64)
+        return table[..., 0].long(), table[..., 1].float()
+
+    def listed_children(self, count: int) -> BestTokens:
+        best = self._best_by_shortcut(count)
+        return as_lists(*self._children_from_guess(count)) if best is None else best
+
+    def _best_by_shortcut(self, count: int) -> BestTokens | None:
+        """Return the result of `Drafting.best_tokens`, or None if a whole guess is needed."""
+        if self._grammars or self._keeps_q or count > MAX_PICKS:
+            return None
+        if self._selection == "likeliest":
+            return self._drafting.best_tokens(count, noise=None)
+
+        # The shortcut knows only one temperature for all the rows, and no filters.
+        group, *other_groups = self._inputs.groups
+        if other_groups or not group.noise.picker or not group.sampler.may_read:
+            return None
+        if group.sampler.has_filters:
+            return None
+        keys = group.noise.keys(depths=1, first=self._depth)
+        noise = RankingNoise(keys, group.sampler.temperature, self._noise_share)
+        return self._drafting.best_tokens(count, noise)
+
+    def _children_from_guess(self, count: int) -> tuple[Tensor, Tensor]:
         guess = self._drafting.guess()
         if self._grammars:
             # A drafter that `abstains` (often has no guess) gives probabilities that need not sum

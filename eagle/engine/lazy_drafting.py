@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.drafter import Committed, Drafting, Guess
+from eagle.core.picking import BestTokens, RankingNoise
 
 # This is the type of `Drafter.start`, which takes the number of rows and their capacity.
 Start = Callable[[int, int], Drafting]
@@ -83,6 +84,10 @@ class LazyDrafting(Drafting):
     def guess(self) -> Guess:
         self._catch_up()
         return self._drafting.guess()
+
+    def best_tokens(self, count: int, noise: RankingNoise | None) -> BestTokens | None:
+        self._catch_up()
+        return self._drafting.best_tokens(count, noise)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
         self._drafting.descend(parents, tokens)

@@ -165,4 +165,4 @@ def _noise_of(
     positions = [answers[row].length for row in rows]
     if ahead and len(rows) < len(answers):
         ahead = ahead._replace(counts=ahead.counts[to_device(rows, target.device)])
-    return Noise(seeds, positions, target.vocab_size, target.device, ahead)
+    return Noise(seeds, positions, target.vocab_size, target.device, ahead, target.picker)

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from eagle.acceptance.exact import ExactRule
 from eagle.core.noise import Noise
-from eagle.core.ranking import first_largest
 from eagle.core.records import Generation
-from eagle.core.rule import AcceptRule, Verdict
+from eagle.core.rule import AcceptRule, Verdict, target_tokens
 from eagle.core.sampling import Sampler
 from eagle.core.target import Cache, Decoder, EncodedInputs, ForwardBatch, ForwardOutput
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
 from eagle.engine.accepted import Accepted, accepted_paths
+from eagle.engine.accepted_on_host import accept_matching_paths
 from eagle.engine.round_inputs import RoundInputs
 from eagle.engine.stopwatch import Stopwatch, timed
 
@@ -54,6 +54,13 @@ class Verifier:
         `dtype` is the type in which the target computed the logits. It decides whether they are
         checked for overflow.
         """
+        # 16-bit logits must also be checked for overflow, which only `accepted_paths` does.
+        if logits.is_cpu and dtype.itemsize >= 4 and not tree.is_plain:
+            samplers = [group.sampler for group in inputs.groups]
+            if all(sampler.may_read and self.rule.is_exact(sampler) for sampler in samplers):
+                next_tokens = inputs.call_per_sampler(_target_tokens, tree, logits)
+                return accept_matching_paths(tree, next_tokens)
+
         # The rule runs once for each group of rows that have the same sampling settings.
         verdict = inputs.call_per_sampler(self._apply_rule, tree, logits)
         return accepted_paths(tree, logits, verdict, dtype)
@@ -75,11 +82,14 @@ class Verifier:
         # The dummy tokens all differ, so that a mixture-of-experts target uses several experts.
         offsets = torch.arange(nodes + 1, device=device)
         tokens = (inputs.roots[:, None] + offsets) % self.target.vocab_size
+        parents = (offsets - 1).clamp(min=0).expand(rows, -1)
+        chain = Tree.build(tokens, parents, torch.ones_like(tokens, dtype=torch.bool), levels=nodes)
+        mask = TreeMask.causal(rows, nodes + 1, device)
 
         with self.stopwatch.measuring() as measurement:
-            logits = self._forward(tokens, TreeMask.causal(rows, nodes + 1, device)).logits
+            logits = self._forward(tokens, mask).logits
             # A real round also chooses a token at each node, so that work is timed too.
-            inputs.call_per_sampler(_best_tokens, logits)
+            inputs.call_per_sampler(_target_tokens, chain, logits)
         return measurement.seconds
 
     def run_target(
@@ -134,11 +144,6 @@ class Verifier:
         return self.rule
 
 
-def _best_tokens(sampler: Sampler, noise: Noise, logits: Tensor) -> Tensor:
-    """Filter the logits and take each node's argmax.
-
-    This is the part of an acceptance rule whose cost grows with the size of the tree.
-    `Verifier.measure` calls it, so that the measured time includes that cost.
-    """
-    # This runs outside any CUDA graph, so the host may read the scores.
-    return first_largest(sampler.scores(logits), may_read=True)
+def _target_tokens(sampler: Sampler, noise: Noise, tree: Tree, logits: Tensor) -> Tensor:
+    """Call `target_tokens`, with the arguments in the order that `call_per_sampler` gives them."""
+    return target_tokens(tree, logits, sampler, noise)

@@ -26,6 +26,7 @@ from eagle.heads.files import OFFSETS, Fields, Tensors, as_offsets
 from eagle.heads.validation import checked_values
 from eagle.nn.architecture import Architecture
 from eagle.nn.cache import Attention, CachedAttention
+from eagle.nn.layer import Attend
 from eagle.nn.packing import Causal, Packing, torch_causal
 from eagle.nn.weights import stored_tensors
 
@@ -180,6 +181,15 @@ class Head(nn.Module, ABC):
     Set it only if drafting calls those layers and never reads their `weight`.
     """
 
+    compiles_levels: ClassVar[bool] = False
+    """Whether a CPU may trace `run_level` once, and then draft with the compiled trace.
+
+    That is faster, but the head's Python code then does not run while it drafts. So a subclass does
+    not inherit this attribute, and must set it again. It also needs `packs_linear_layers`.
+    """
+    reads_tokens: ClassVar[bool] = True
+    """Whether a level depends on its tokens. If not, one guess serves all the nodes of a level."""
+
     if TYPE_CHECKING:
         config: Any
 
@@ -257,6 +267,20 @@ class Head(nn.Module, ABC):
         `StepHead` and the EAGLE heads call this method. By default it returns `features` unchanged.
         """
         return features
+
+    def run_level(
+        self, tokens: Tensor, embeddings: Tensor, state: Tensor, level: int, attend: Attend
+    ) -> Tensor:
+        """Return the new state of nodes that hold `tokens`, given their parents' `state`.
+
+        Only a head that sets `compiles_levels` needs this method and `level_readout`. `StepHead`
+        and the EAGLE heads define both in terms of their `forward` and `readout`.
+        """
+        raise NotImplementedError
+
+    def level_readout(self, state: Tensor, level: int) -> Tensor:
+        """Turn the result of `run_level` into the input of that level's output layer."""
+        raise NotImplementedError
 
     def output_layers(self) -> list[nn.Linear]:
         """Return the head's own output layers, or an empty list to use the target's.
@@ -481,6 +505,8 @@ class HeadDrafter(Drafter):
     """
     pages: ModelPages = field(default_factory=ModelPages)
     """The memory from which a built-in head's key-value cache takes its pages."""
+    start_compiled: Callable[[int], Drafting] | None = None
+    """If the head's levels are compiled, this starts a batch of some rows that runs them."""
 
     def __post_init__(self) -> None:
         draft_token_ids = self.ids
@@ -491,7 +517,9 @@ class HeadDrafter(Drafter):
         self.joins = self.head.joins or self.head.capturable
 
     def start(self, rows: int, capacity: int) -> Drafting:
-        """Begin a batch, by calling the head's `start_drafting`."""
+        """Begin a batch, by calling the head's `start_drafting` unless its levels are compiled."""
+        if self.start_compiled:
+            return self.start_compiled(rows)
         return self.head.start_drafting(self, rows, capacity)
 
     def guess(self, readout: Tensor, level: int = 0) -> Guess:

@@ -10,14 +10,13 @@ import json
 from inspect import get_annotations, signature
 from typing import Any
 
-import torch
-
 from eagle import registry
 from eagle.errors import EagleError, require, some_of
 from eagle.heads.base import Head
 from eagle.heads.files import Fields
 from eagle.heads.validation import checked_values, default_of, restore_tuple
 from eagle.nn.architecture import Architecture
+from eagle.nn.weights import without_weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +62,7 @@ class HeadKind:
 
     def empty(self, config: Any) -> Head:
         """Return a head on the meta device, whose tensors have shapes but no memory."""
-        with torch.device("meta"):
+        with without_weights():
             return self.cls(config)
 
     def new_fields(self, target: Architecture, **options: Any) -> Fields:

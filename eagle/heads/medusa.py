@@ -88,6 +88,7 @@ class MedusaHead(StepHead):
     """Medusa as a `StepHead`. The state never changes, and `readout` runs each level's blocks."""
 
     Config = MedusaConfig
+    compiles_levels = True
     drafter_name = "medusa"
     feature_weight = None  # The head does not predict hidden states, so it has no loss on them.
     reads_tokens = False

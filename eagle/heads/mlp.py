@@ -81,6 +81,7 @@ class MlpHead(StepHead):
     """The MLP speculator. Its layers have the names that published checkpoints use."""
 
     Config = MlpConfig
+    compiles_levels = True
     drafter_name = "mlp"
     feature_weight = None  # The head does not predict hidden states, so it has no loss on them.
     packs_linear_layers = True

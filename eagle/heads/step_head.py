@@ -14,7 +14,7 @@ decoding.
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import describe, take, to_device
 from eagle.errors import require
 from eagle.heads.base import HeadDrafter, PackedHead
+from eagle.nn.layer import Attend
 from eagle.nn.packing import Causal
 
 
@@ -40,8 +41,6 @@ class StepHead(PackedHead):
     """
 
     capturable = True
-    reads_tokens: ClassVar[bool] = True
-    """Whether `forward` depends on its tokens. If not, one guess serves all nodes of a level."""
 
     @abstractmethod
     def forward(self, tokens: Tensor, embeddings: Tensor, state: Tensor, level: int) -> Tensor:
@@ -60,6 +59,14 @@ class StepHead(PackedHead):
         default the readout is the state itself.
         """
         return state
+
+    def run_level(
+        self, tokens: Tensor, embeddings: Tensor, state: Tensor, level: int, attend: Attend
+    ) -> Tensor:
+        return self(tokens, embeddings, state, level)
+
+    def level_readout(self, state: Tensor, level: int) -> Tensor:
+        return self.readout(state, level)
 
     def unroll_from(
         self,

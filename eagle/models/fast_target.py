@@ -1,9 +1,7 @@
 """A target that this package's own Llama layers run."""
 
-import torch
 from torch import Tensor
 
-from eagle.backends.self_check import speed_up
 from eagle.errors import on_out_of_memory
 from eagle.models.decoder import OutputLayer
 from eagle.models.files import TargetFiles
@@ -14,7 +12,7 @@ from eagle.models.stored import LESS_MEMORY, StoredTarget, Templates
 from eagle.models.target import GetDecoder
 from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import parse_architecture
-from eagle.nn.weights import check_shapes, stored_shapes
+from eagle.nn.weights import check_shapes, stored_shapes, without_weights
 
 _EMBEDDINGS = "embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
@@ -46,9 +44,7 @@ class FastTarget(StoredTarget):
             # Under --quantize int4, the output layer is quantized only to int8.
             load_frozen(network, self._read, placement, keep_int8=["lm_head"])
             decoder = TunedDecoder(network, self.name)
-            speed_up(
-                decoder, placement.backend, placement.dtype, is_quantized=placement.is_quantized
-            )
+            decoder.tune(placement)
             return decoder
 
     def embeddings(self, get_decoder: GetDecoder) -> Tensor:
@@ -61,7 +57,7 @@ class FastTarget(StoredTarget):
         return self._read(f"layers.{layer}.{module}.weight")
 
     def _empty_network(self) -> LlamaNetwork:
-        with torch.device("meta"):
+        with without_weights():
             return LlamaNetwork(self.shape)
 
     def _read(self, name: str) -> Tensor:

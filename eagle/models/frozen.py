@@ -22,7 +22,9 @@ from eagle.nn.stack import LayerStack
 from eagle.nn.weights import NarrowEmbedding, float32_modules, stored_parts
 
 ReadTensor = Callable[[str], Tensor]  # It reads a tensor, given its name in the checkpoint.
-_LARGE_LAYER = 2**20  # Freed memory is released after packing a layer with more weights than this.
+# Freed memory goes back to the system each time this many weights have been packed. Until then the
+# next layers reuse it, which is faster than getting new memory.
+_WEIGHTS_BETWEEN_RELEASES = 2**25
 
 
 def load_frozen(
@@ -42,6 +44,7 @@ def load_frozen(
     paths of the modules that compute in float32, whatever the model's dtype.
     """
     float32_paths = {*keep_float32, *float32_modules(model)}
+    weights_since_release = 0
     for path, module in list(model.named_modules()):
         module_placement = placement
         if path in float32_paths:
@@ -56,7 +59,13 @@ def load_frozen(
             linear = cast(nn.Linear, module)
             packed = module_placement.pack(linear.weight, linear.bias, keeps_int8=path in keep_int8)
             model.set_submodule(path, packed)
-            _free_weight(linear)
+            weights_since_release += linear.weight.numel()
+            # The list of this loop still refers to the replaced layer, and would keep its weight.
+            linear.weight = nn.Parameter(torch.empty(0))
+            if weights_since_release > _WEIGHTS_BETWEEN_RELEASES:
+                release_freed_memory()
+                weights_since_release = 0
+    release_freed_memory()
 
     if pack and placement.can_fuse:
         for module in model.modules():
@@ -106,20 +115,9 @@ def _read_joined(
     return tensor
 
 
-def _free_weight(linear: nn.Linear) -> None:
-    """Free the weight of a layer that a packed one has replaced.
-
-    It would otherwise stay in memory, because the loop in `load_frozen` still refers to the layer.
-    """
-    is_large = linear.weight.numel() > _LARGE_LAYER
-    linear.weight = nn.Parameter(torch.empty(0))
-    if is_large:
-        release_freed_memory()
-
-
 def _fuse(stack: LayerStack, backend: Backend) -> None:
     """Trace one token's pass through `stack`, and set `stack.fused` to run the compiled trace."""
-    tracer = backend.new_tracer(stack, AttentionLayers.of(stack.shape))
+    tracer = backend.new_tracer(AttentionLayers.of(stack.shape))
     source = torch.zeros(1, 1, stack.shape.hidden_size)
     with tracer.recording(source):
         states = stack.tapped_states(source, tracer, range(len(stack)))

@@ -156,6 +156,7 @@ class Models:
             "target": self.target.fingerprint,
             **self.target.identity,
             "quantize": self.placement.precision,
+            "cache_dtype": self.placement.cache_flag,
         }
 
     @property

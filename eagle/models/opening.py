@@ -1,4 +1,8 @@
-"""Open a model's folder as the kind of target that it holds."""
+"""Open a model's folder as the kind of target that it holds.
+
+Every kind but `FastTarget` needs transformers' modelling code, which takes over a second to import.
+So those kinds are imported only when a model needs them.
+"""
 
 import logging
 from collections.abc import Callable
@@ -6,10 +10,7 @@ from collections.abc import Callable
 from eagle.errors import EagleError, Unsupported, require
 from eagle.models.fast_target import FastTarget
 from eagle.models.files import TargetFiles
-from eagle.models.outer import OuterTarget
-from eagle.models.seq2seq_target import Seq2SeqTarget
 from eagle.models.stored import StoredTarget, Templates
-from eagle.models.transformers_target import TransformersTarget
 from eagle.options import TargetOptions
 
 _log = logging.getLogger(__name__)
@@ -34,8 +35,12 @@ def open_target(
 
     target: StoredTarget
     if only:
+        from eagle.models.outer import OuterTarget
+
         target = OuterTarget(files, templates)
     elif files.config.get("is_encoder_decoder"):
+        from eagle.models.seq2seq_target import Seq2SeqTarget
+
         require(
             implementation != "fast", f"{name} has an encoder, so it needs --backend transformers"
         )
@@ -53,12 +58,18 @@ def open_target(
 def _open_causal(files: TargetFiles, templates: Templates, implementation: str) -> StoredTarget:
     """Open a causal model. The implementation "auto" prefers this package's own layers."""
     if implementation == "transformers":
-        return TransformersTarget(files, templates)
+        return _open_with_transformers(files, templates)
     try:
         return FastTarget(files, templates)
     except Unsupported as unsupported:
         if implementation == "fast":
             raise EagleError(f"{unsupported}; or use --backend transformers") from None
-        target = TransformersTarget(files, templates)
+        target = _open_with_transformers(files, templates)
         _log.info("using --backend transformers (%s)", unsupported)
         return target
+
+
+def _open_with_transformers(files: TargetFiles, templates: Templates) -> StoredTarget:
+    from eagle.models.transformers_target import TransformersTarget
+
+    return TransformersTarget(files, templates)

@@ -16,7 +16,7 @@ from eagle.backends.hardware import Hardware
 from eagle.backends.interface import Backend
 from eagle.errors import require
 from eagle.nn.linear import PackedLinear
-from eagle.options import Precision, TargetOptions
+from eagle.options import CacheDType, Precision, TargetOptions
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Placement:
     """The value of `--device-map`, which spreads a transformers model over devices."""
     precision: Precision = "none"
     """What the weights of the linear layers are quantized to as they load."""
+    cache_flag: CacheDType = "auto"
+    """The value of `--cache-dtype`. It is "auto" whenever that would choose the same type."""
 
     @staticmethod
     def on(device: torch.device, dtype: torch.dtype, *, plain: bool = False) -> "Placement":
@@ -52,6 +54,13 @@ class Placement:
     @property
     def is_quantized(self) -> bool:
         return self.precision != "none"
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """The type in which the model's cache holds keys and values."""
+        if self.cache_flag == "auto":
+            return torch.bfloat16 if self.is_quantized else self.dtype
+        return getattr(torch, self.cache_flag)
 
     @property
     def wants_to_fuse(self) -> bool:
@@ -94,7 +103,7 @@ class Placement:
         """Return the placement of an unquantized model that lies wholly on `device`."""
         # This returns `self.backend`, unless that back end is for another kind of device.
         backend = backend_for_drafter(self.backend, device)
-        return replace(self, device=device, backend=backend, device_map=None, precision="none")
+        return Placement(device, self.dtype, backend)
 
 
 def place(
@@ -120,4 +129,14 @@ def place(
     if placement.is_quantized:
         obstacle = placement.quantizing_obstacle(is_tuned=is_tuned)
         require(obstacle is None, f"--quantize {options.quantize} {obstacle}")
-    return placement
+
+    with_cache_flag = replace(placement, cache_flag=options.cache_dtype)
+    if with_cache_flag.cache_dtype == placement.cache_dtype:
+        return placement
+    # Only the CPU's compiled attention reads a cache of another type than the model's.
+    require(
+        is_tuned and placement.can_fuse,
+        f"--cache-dtype {options.cache_dtype} needs a causal language model on a CPU, with --dtype "
+        "float32 and --kernels auto",
+    )
+    return with_cache_flag

@@ -9,7 +9,6 @@ pass of the packed model into one compiled program.
 
 from typing import Any
 
-from eagle.backends.self_check import speed_up
 from eagle.errors import Unsupported, on_out_of_memory, require
 from eagle.models.decoder import LoadedDecoder
 from eagle.models.files import TargetFiles
@@ -48,8 +47,11 @@ class TransformersTarget(StoredTarget):
 
             # Only a `TunedDecoder` can use the back end's optimized kernels.
             if isinstance(decoder, TunedDecoder):
-                speed_up(
-                    decoder, placement.backend, placement.dtype, is_quantized=placement.is_quantized
+                decoder.tune(placement)
+            else:
+                require(
+                    placement.cache_flag == "auto",
+                    f"{self.name} runs on transformers' cache, so --cache-dtype cannot change it",
                 )
             return decoder
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from eagle.backends.devices import hardware_of
+from eagle.backends.self_check import speed_up
 from eagle.core.pages import ModelPages
 from eagle.core.target import DraftSupport, ForwardBatch, ForwardOutput
 from eagle.core.tensors import last_of
@@ -23,6 +24,7 @@ from eagle.models.decoder import (
     tokens_for_states,
 )
 from eagle.models.network import Network
+from eagle.models.placement import Placement
 from eagle.nn.cache import AttentionLayers, AttentionShape, KVCache
 from eagle.nn.elementwise import ElementwiseOps
 from eagle.nn.linear import kernels_in
@@ -44,10 +46,24 @@ class TunedDecoder(LoadedDecoder):
         self.device = network.device
         self.vocab_size = network.vocab_size
         self.fast_paths: list[str] = []
-
         # `like` is a template tensor, with the dtype and the device in which the network computes.
+        self._set_cache_dtype(network.like.dtype)
+
+    def tune(self, placement: Placement) -> None:
+        """Switch on the fast paths that pass their self-checks, and set the cache's type."""
+        backend = placement.backend
+        speed_up(self, backend, placement.dtype, is_quantized=placement.is_quantized)
+        # The cache is narrowed only now, because its rounding would look like a fault in a check.
+        self._set_cache_dtype(placement.cache_dtype)
+        if placement.can_fuse:
+            self.picker = backend.new_picker(self.vocab_size)
+
+    def _set_cache_dtype(self, cache_dtype: torch.dtype) -> None:
+        """Start an empty page store for keys and values of this type, and work out its sizes."""
+        network = self.network
         dtype = network.like.dtype
-        self.token_bytes = network.attention_layers.numbers_per_token * dtype.itemsize
+        self._cache_dtype = cache_dtype
+        self.token_bytes = network.attention_layers.numbers_per_token * cache_dtype.itemsize
         self.pages = ModelPages()
 
         elements_per_state = network.recurrent_layers.numbers
@@ -69,7 +85,7 @@ class TunedDecoder(LoadedDecoder):
         network = self.network
         assert self.pages is not None
         store = self.pages.store(tokens)
-        dtype_and_device = network.like  # The cache takes both from this tensor.
+        dtype_and_device = network.like.new_empty(0, dtype=self._cache_dtype)
         if not self._has_recurrent_layers:
             return KVCache(network.attention_layers, rows, store, dtype_and_device, self.attention)
         return StateCache(

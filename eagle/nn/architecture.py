@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+from copy import deepcopy
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import AutoConfig
+import transformers
 
 from eagle.errors import EagleError, Unsupported, require
-from eagle.nn.rope import RopeTable, rope_table
+from eagle.nn.rope import RopeTable, rope_table, scaled_rope_of
+from eagle.utils.remembering import remembered
 
 # The model types that the layers of this package can run.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -108,9 +111,12 @@ def parse_architecture(fields: dict[str, Any], source: object) -> Architecture:
     """
     _check_fields(fields, source)
     try:
-        config: Any = AutoConfig.for_model(**fields)
+        # Importing transformers' config classes takes longer than loading a small model does.
+        key = (transformers.__version__, fields)
+        completed, scaled_rope = remembered("configs", key, lambda: _read_by_transformers(fields))
+        config: Any = SimpleNamespace(**completed)
         head_dim = _head_dim(config)
-        rope = rope_table(config, head_dim)
+        rope = rope_table(config, head_dim, scaled_rope)
     except Unsupported as error:
         raise Unsupported(f"{source}: {error}") from None
     except Exception as error:  # transformers' validators have no narrower common base class.
@@ -137,6 +143,16 @@ def parse_architecture(fields: dict[str, Any], source: object) -> Architecture:
         qk_norm=family == "qwen3",
         tied_embeddings=config.tie_word_embeddings,
     )
+
+
+def _read_by_transformers(fields: dict[str, Any]) -> tuple[dict[str, Any], object]:
+    """Have transformers check a config. Return all its fields, and the result of `scaled_rope_of`.
+
+    The fields include the family's defaults, and have the layout of the installed transformers.
+    """
+    # transformers changes nested values in place, so it is given a copy.
+    config = transformers.AutoConfig.for_model(**deepcopy(fields))
+    return config.to_dict(), scaled_rope_of(config)
 
 
 def _check_fields(fields: dict[str, Any], source: object) -> None:

@@ -93,7 +93,10 @@ class KVCache(SlotCache):
         like: Tensor,
         attention: Attention,
     ) -> None:
-        """Start with `rows` empty rows. The cache takes its device and its type from `like`."""
+        """Start with `rows` empty rows. The cache takes its device and its type from `like`.
+
+        That type may be narrower than the one in which the model computes.
+        """
         super().__init__(store, rows, like.device)
         self.layers = AttentionLayers.of(shape) if isinstance(shape, Architecture) else shape
         self._attention = attention
@@ -151,14 +154,14 @@ class CachedAttention:
         """
         self.write(layer, key, value)
         keys, values = self.read(layer)
-        return self.attend(layer, query, keys, values)
+        return self.attend(layer, query, keys.to(query.dtype), values.to(query.dtype))
 
     def write(self, layer: int, key: Tensor, value: Tensor) -> None:
         """Put a layer's new keys and values [rows, kv_heads, tokens, head_dim] in scratch slots."""
         tensor, key_plane = self.cache.place_of(layer)
         value_plane = key_plane + 1
-        self.layout.write(tensor, key_plane, key)
-        self.layout.write(tensor, value_plane, value)
+        self.layout.write(tensor, key_plane, key.to(tensor.dtype))
+        self.layout.write(tensor, value_plane, value.to(tensor.dtype))
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
         """Return a layer's keys and values [rows, kv_heads, span, head_dim], old and new."""

@@ -12,11 +12,9 @@ import gzip
 import hashlib
 import io
 import pickle
-import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,8 +24,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from eagle.errors import EagleError, require, some_of
-from eagle.utils.files import atomic, cache_folder
 from eagle.utils.records import read_json
+from eagle.utils.remembering import remembered
 
 _SAFETENSORS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -198,29 +196,16 @@ class Checkpoint:
         """The hash of all the weights. A large model takes long, so its hash is cached on disk."""
         self.require_unchanged()
         files = sorted(set(self._files.values()))
-        cache_file = self._digest_cache_file(files)
-        with suppress(OSError, UnicodeError):
-            cached_digest = cache_file.read_text("ascii")
-            if re.fullmatch(f"[0-9a-f]{{{_HASH_LENGTH}}}", cached_digest):
-                return cached_digest
+        if sum(file.stat().st_size for file in files) <= _QUICK_TO_HASH:
+            return self._hash_all_weights()
 
-        total_bytes = sum(file.stat().st_size for file in files)
-        digest = self._hash_all_weights()
-        if total_bytes > _QUICK_TO_HASH:
-            with suppress(OSError), atomic(cache_file) as scratch:
-                scratch.write_text(digest, "ascii")
-        return digest
-
-    def _digest_cache_file(self, files: list[Path]) -> Path:
-        """Return the file that caches the digest. Its name changes whenever one of `files` does."""
         stamps = []
         for file in files:
             status = file.stat()
             stamps.append((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         # An MTP head is stored in its target's files, so the two have the same stamps. The key
         # includes the number of tensors to tell them apart.
-        key = ascii((stamps, len(self.shapes)))
-        return cache_folder() / "digests" / hashlib.sha256(key.encode()).hexdigest()
+        return remembered("digests", (stamps, len(self.shapes)), self._hash_all_weights)
 
     def _hash_all_weights(self) -> str:
         hasher = hashlib.sha256()

@@ -1,11 +1,18 @@
 """Linear layers that join several projections, or whose weights a back end has packed."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from torch import Tensor, nn
 
 # A `Product` maps inputs [..., in_features] to `inputs @ weight.T + bias`.
 Product = Callable[[Tensor], Tensor]
+
+# A tracer cannot see a packed layer's kernel, which bypasses torch. So it sets this variable to a
+# function that each packed layer calls with its product, its inputs and its result.
+product_observer: ContextVar[Callable[[Product, Tensor, Tensor], None] | None] = ContextVar(
+    "product_observer", default=None
+)
 
 
 class FusedLinear(nn.Linear):
@@ -31,7 +38,10 @@ class PackedLinear(nn.Module):
         self.product = product
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.product(inputs)
+        result = self.product(inputs)
+        if observer := product_observer.get():
+            observer(self.product, inputs, result)
+        return result
 
 
 def kernels_in(model: nn.Module) -> list[str]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from eagle.errors import Unsupported, require
 from eagle.nn.elementwise import PLAIN_OPS, ElementwiseOps
@@ -44,8 +43,22 @@ def text_rope(parameters: dict[str, Any]) -> dict[str, Any]:
     return kept | {"rope_type": rope_type}
 
 
-def rope_table(config: Any, head_dim: int) -> RopeTable:
-    """Return the RoPE of a transformers config. Raise `Unsupported` if `Rope` cannot apply it."""
+def scaled_rope_of(config: Any) -> tuple[list[float], float] | None:
+    """Return the frequencies and the amplitude of a transformers config's RoPE, if it is scaled."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope_type = config.rope_parameters["rope_type"]
+    if rope_type not in _SCALED_TYPES:
+        return None
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope_type](config)
+    return frequencies.tolist(), amplitude
+
+
+def rope_table(config: Any, head_dim: int, scaled: tuple[list[float], float] | None) -> RopeTable:
+    """Return the RoPE of a config, given the result of `scaled_rope_of` for it.
+
+    Raise `Unsupported` if `Rope` cannot apply that RoPE.
+    """
     parameters = dict(config.rope_parameters)
     rope_type = parameters["rope_type"]
     require(
@@ -62,19 +75,19 @@ def rope_table(config: Any, head_dim: int) -> RopeTable:
         Unsupported,
     )
 
-    if rope_type == "default":
+    if scaled is None:
         exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        frequencies = 1.0 / parameters["rope_theta"] ** exponents
+        frequencies = (1.0 / parameters["rope_theta"] ** exponents).tolist()
         amplitude = 1.0
     else:
-        frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope_type](config)
+        frequencies, amplitude = scaled
 
     max_positions = config.max_position_embeddings
     if rope_type == "yarn":  # Users often enable YaRN without raising max_position_embeddings.
         factor = parameters["factor"] if parameters["factor"] else 1
         stretched = int(factor * parameters["original_max_position_embeddings"])
         max_positions = max(max_positions, stretched)
-    return RopeTable(parameters, tuple(frequencies.tolist()), amplitude, max_positions)
+    return RopeTable(parameters, tuple(frequencies), amplitude, max_positions)
 
 
 @dataclass(frozen=True)

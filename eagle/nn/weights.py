@@ -4,9 +4,13 @@ The names are the keys of `state_dict`, except that a `FusedLinear` is stored as
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from eagle.errors import EagleError, some_of
 from eagle.nn.linear import FusedLinear
@@ -19,6 +23,29 @@ class NarrowEmbedding(nn.Embedding):
 
     The caller must convert the vectors that it looks up.
     """
+
+
+class _WithoutInitialization(TorchFunctionMode):
+    """Skips a function of `torch.nn.init` if the tensor that it fills is on the meta device."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__module__", None) == nn.init.__name__:
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Within this context, modules are built on the meta device, where tensors have only shapes.
+
+    Their random initialization is skipped too, because on that device it imports torch's compiler,
+    which takes half a second.
+    """
+    with torch.device("meta"), _WithoutInitialization():
+        yield
 
 
 def stored_shapes(model: nn.Module) -> Shapes:

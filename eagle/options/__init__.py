@@ -25,6 +25,7 @@ from eagle.options.sampling import SamplingOptions as SamplingOptions
 from eagle.options.sampling import SamplingParams as SamplingParams
 from eagle.options.target import DEFAULT_TARGET as DEFAULT_TARGET
 from eagle.options.target import Backend as Backend
+from eagle.options.target import CacheDType as CacheDType
 from eagle.options.target import DType as DType
 from eagle.options.target import Precision as Precision
 from eagle.options.target import TargetOptions as TargetOptions

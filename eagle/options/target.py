@@ -13,6 +13,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 DType = Literal["auto", "float32", "float64", "float16", "bfloat16"]
 Precision = Literal["none", "int8", "int4"]
+CacheDType = Literal["auto", "float32", "bfloat16"]
 Backend = Literal["auto", "fast", "transformers"]
 
 
@@ -48,6 +49,10 @@ class TargetOptions:
     quantize: Precision = "none"
     """Quantize the target's weights as they load, on a CPU. Quantizing changes the text, but
     speculation still gives the text of plain decoding at the same precision."""
+    cache_dtype: CacheDType = "auto"
+    """The type of the key-value cache on a CPU. `bfloat16` halves its size and speeds up long
+    contexts, but rounds the keys and values, which can change the text. `auto` is `bfloat16` with
+    --quantize, and otherwise the type that the model computes in."""
     task: Literal["transcribe", "translate"] | None = None
     """What a Whisper target does with speech. The default is to transcribe it."""
     language: str | None = None

@@ -8,15 +8,15 @@ import copy
 import hashlib
 import logging
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
+import transformers
 from tokenizers import Tokenizer
 from tokenizers.decoders import Decoder
 from tokenizers.models import WordLevel
-from transformers import AutoTokenizer
 
 from eagle.conversations.audio import AUDIO
 from eagle.conversations.script import Message
@@ -30,6 +30,7 @@ from eagle.text.template import Marks, Template
 from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import answer_header, has_only_marks
 from eagle.utils.files import is_unicode
+from eagle.utils.remembering import remembered
 
 # Tokenizing a huge text could take gigabytes, so `Chat.clipped` first cuts it to a little more than
 # a token limit can hold. The next three constants decide where it cuts.
@@ -364,7 +365,7 @@ class Chat:
 
 def _load_tokenizer(folder: Path, name: str) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = _tokenizer_in(folder)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise EagleError(f"cannot load the tokenizer of {name}: {error}") from None
 
@@ -376,6 +377,24 @@ def _load_tokenizer(folder: Path, name: str) -> Any:
         "tokenizer.json or spiece.model",
     )
     return tokenizer
+
+
+def _tokenizer_in(folder: Path) -> Any:
+    """Load the tokenizer that `AutoTokenizer` would.
+
+    `AutoTokenizer` only chooses a class, but for that it imports much of transformers. So its
+    choice is remembered for as long as the folder's files stay the same.
+    """
+    load_automatically = cache(lambda: transformers.AutoTokenizer.from_pretrained(folder))
+    files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
+    stamps = [(name, stat.st_size, stat.st_ctime_ns) for name, stat in files]
+    key = (transformers.__version__, folder.resolve(), stamps)
+    class_name = remembered("tokenizers", key, lambda: type(load_automatically()).__name__)
+
+    has_just_loaded = load_automatically.cache_info().currsize > 0
+    if has_just_loaded or not hasattr(transformers, class_name):
+        return load_automatically()
+    return getattr(transformers, class_name).from_pretrained(folder)
 
 
 def _as_fast_tokenizer(tokenizer: Any) -> Tokenizer:

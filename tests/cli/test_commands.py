@@ -98,7 +98,7 @@ def test_a_mistake_is_named_before_any_work(questions, tiny, capsys, monkeypatch
     before = set(Path().iterdir())
     monkeypatch.setattr(Target, "load", lambda *_: pytest.fail("the weights were loaded"))
     assert cause in refusal(capsys, "eval", *TOY_FLAGS, *questions, *flags)
-    assert set(Path().iterdir()) == before
+    assert set(Path().iterdir()) - before <= {Path("cache")}
 
 
 def test_the_bundled_head_is_never_used_for_another_target(capsys):

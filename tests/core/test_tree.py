@@ -1,12 +1,17 @@
 """Trees and the exact rule, against a walk in plain Python."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from eagle.acceptance.exact import longest_matching_path
 from eagle.core.sampling import Sampler
-from eagle.core.tree import Tree
+from eagle.core.tree import Candidates, Tree
+from eagle.engine.accepted import accepted_paths
+from eagle.engine.accepted_on_host import accept_matching_paths
 from tests.support import EXACT
 
 VOCAB = 3
@@ -49,3 +54,19 @@ def test_the_exact_rule_follows_the_targets_choices(case, room):
     assert tree.path_to(verdict.last)[0, : len(walk)].tolist() == walk
     has_child = any(path and path[:-1] == paths[walk[-1]] for path in usable)
     assert tree.children_of(verdict.last).any() == has_child
+
+
+@given(st.integers(1, 3), st.integers(2, 12), st.booleans(), st.booleans())
+def test_accepting_on_the_host_gives_the_tensors_result(rows, nodes, has_scores, has_candidates):
+    tokens, next_tokens = torch.randint(2, (2, rows, nodes))
+    parents = (torch.rand(rows, nodes) * torch.arange(nodes)).long()
+    scores = -torch.randint(4, (rows, nodes)).float() if has_scores else None
+    tree = Tree.build(tokens, parents, torch.ones_like(tokens).bool(), nodes - 1, scores)
+    tree = tree.pruned_to(torch.randint(5, (rows,)))
+    if has_candidates:
+        candidate_parents = torch.randint(-1, nodes, (rows, 20))
+        tree = replace(tree, candidates=Candidates(torch.randint(3, (rows, 20)), candidate_parents))
+
+    verdict = longest_matching_path(tree, next_tokens)
+    wanted = accepted_paths(tree, torch.empty(0), verdict, torch.float32)
+    torch.testing.assert_close(tuple(accept_matching_paths(tree, next_tokens)), tuple(wanted))

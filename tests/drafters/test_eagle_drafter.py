@@ -32,6 +32,7 @@ def true_features(decoder, text, taps):
 def test_after_every_round_the_draft_equals_a_fresh_pass_over_true_features(toy, head, monkeypatch):
     engine = support.make_engine(toy, head, "dynamic")
     model, guesses, advance = engine.speculation.drafters["eagle"], [], EagleDrafting.advance
+    monkeypatch.setattr(model, "start_compiled", None)
 
     def recording(self, *arguments):
         advance(self, *arguments)
@@ -55,7 +56,7 @@ def test_unrolled_training_drafts_the_chain_that_decoding_drafts(toy, head):
     text, drafted = [40, 19, 32, 86, 56, 77], [3, 50, 51, 7]
     features, seen = true_features(toy.decoder, text[:-1], model.taps), []
     with model.head.register_forward_hook(lambda *call: seen.append(call[-1][0, -1])):
-        drafting = model.start(1, 20)
+        drafting = model.head.start_drafting(model, 1, 20)
         drafting.advance(support.prompt_committed(text, features))
         for token in drafted:
             drafting.descend(torch.tensor([[0]]), torch.tensor([[token]]))

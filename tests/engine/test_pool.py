@@ -18,6 +18,7 @@ from eagle.engine.prefixes import Prefixes
 from eagle.engine.proposer import Proposer
 from eagle.engine.scheduler import Scheduler
 from eagle.models.tuned_decoder import TunedDecoder
+from eagle.nn.cache import KVCache
 from eagle.utils.sequences import common_prefix_length
 from tests import support
 from tests.engine.recording import Recorder
@@ -173,12 +174,18 @@ def test_requests_that_come_together_read_their_common_start_once(toy, read):
 
 
 @pytest.mark.parametrize("tree", ["chain", "auto"])
-def test_the_head_does_not_read_a_shared_prefix_again(toy, tree):
+def test_the_head_does_not_read_a_shared_prefix_again(toy, tree, monkeypatch):
     engine, widths = new_engine(toy, tree), []
     first = support.run(engine, TEXT[:100], 20)
-    head = engine.speculation.drafters["eagle"].head
-    with head.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1])):
-        second = support.run(engine, [*TEXT[:100], *first.tokens, 5], 20)
+    commit = KVCache.commit
+
+    def recording(cache, path, counts):
+        if len(cache.layers.shapes) == 1:  # The head has one layer, and the target has more.
+            widths.append(max(counts))
+        commit(cache, path, counts)
+
+    monkeypatch.setattr(KVCache, "commit", recording)
+    second = support.run(engine, [*TEXT[:100], *first.tokens, 5], 20)
     assert second.reused_tokens == 119
     assert 0 < max(widths) < 25
 

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eagle.engine.graphs import Graphs
+from eagle.heads.compiled import CompiledDrafting
 from eagle.heads.eagle.base import EagleDrafting
 from tests import support
 from tests.engine.recording import Recorder
@@ -15,16 +16,23 @@ CHAIN = {"tree": "chain", "levels": 3}
 
 @pytest.mark.parametrize("tree", [CHAIN, {}, "graphs"], ids=str)
 def test_the_head_never_holds_much_more_than_its_window(toy, monkeypatch, tree):
-    models, lengths, advance = toy, [], EagleDrafting.start_at
+    models, lengths = toy, []
     if tree == "graphs":
         models, tree = support.load_models(TOY / "target", kernels="plain"), CHAIN
         models.graphs = Graphs(Recorder(monkeypatch))
         models.graphs.run = lambda model, key, function, inputs, *_: function(*inputs)
-    monkeypatch.setattr(
-        EagleDrafting,
-        "start_at",
-        lambda own, states: lengths.append(max(own.cache.host_lengths)) or advance(own, states),
-    )
+    start_plain, start_compiled = EagleDrafting.start_at, CompiledDrafting._start_at
+
+    def recording_plain(own, states):
+        lengths.append(max(own.cache.host_lengths))
+        start_plain(own, states)
+
+    def recording_compiled(own, results):
+        lengths.append(max(own._cache.host_lengths))
+        start_compiled(own, results)
+
+    monkeypatch.setattr(EagleDrafting, "start_at", recording_plain)
+    monkeypatch.setattr(CompiledDrafting, "_start_at", recording_compiled)
     engine = support.replace(support.toy_engine(models, tree | {"head_window": 24}), max_rows=2)
 
     @settings(max_examples=6)

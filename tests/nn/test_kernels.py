@@ -12,15 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle.backends.cpu import linear
-from eagle.backends.cpu.kernels.attention import attend
-from eagle.backends.cpu.kernels.block import describe_block
 from eagle.backends.cpu.kernels.compiler import FEATURES, compiled
 from eagle.backends.cpu.kernels.matmul import Panels
-from eagle.backends.cpu.kernels.program import Program
 from eagle.backends.cpu.linear import CPU_KERNELS, frozen_linear, rounded_linear
 from eagle.backends.devices import hardware_of
 from eagle.backends.reference.backend import ReferenceBackend
-from eagle.core.pages import PAGE
 from eagle.core.tree_mask import TreeMask
 from eagle.model.ea_model import EaModel
 from tests import support
@@ -55,26 +51,6 @@ def test_panels_of_any_size_and_type_give_the_product(tokens, inputs, outputs, d
     values = torch.randn(tokens, inputs)
     wanted = F.linear(values, weight.float(), bias)
     torch.testing.assert_close(Panels(weight, bias)(values), wanted, atol=1e-3, rtol=1e-5)
-
-
-@given(st.integers(1, 3), st.integers(1, 12), st.integers(1, 5), st.integers(1, 220), st.data())
-def test_compiled_attention_equals_torchs_under_any_tree(rows, tokens, group, longest, data):
-    size, window = data.draw(st.sampled_from([2, 24, 64])), data.draw(st.sampled_from([0, 3, 40]))
-    torch.set_num_threads(data.draw(st.integers(1, 2)))
-    lengths, span = torch.randint(longest, (rows,)), longest + tokens
-    mask = TreeMask.of_tree((torch.rand(rows, tokens) * torch.arange(tokens)).long(), tokens)
-    queries, store = torch.randn(rows, tokens, 2 * group, size), torch.randn(30, 2, 2, PAGE, size)
-    table = torch.randperm(30).view(3, 10)[:rows]
-    program = Program(2 * group * size, 2 * group * size)
-    program.add(attend(), program.input, program.output, 0, 0, 2 * group, window)
-    ours = program.run(
-        queries.flatten(2),
-        describe_block(lengths, mask.depths, mask.visible, table, lengths, [store]),
-    )
-    seen = mask.dense(lengths, span, window or None)[:, None]
-    cached = store[table].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)[:, :, :, :span]
-    wanted = F.scaled_dot_product_attention(queries.transpose(1, 2), *cached, seen, enable_gqa=True)
-    torch.testing.assert_close(ours, wanted.transpose(1, 2).flatten(2), atol=1e-5, rtol=0)
 
 
 def test_the_compiled_kernels_use_torchs_count_of_threads():

@@ -154,3 +154,47 @@ def test_precisions_are_never_mixed(ours, questions, capsys):
 )
 def test_what_cannot_be_quantized_is_refused(capsys, flags, cause):
     assert cause in refusal(capsys, "generate", "t1", *TOY_FLAGS, *flags)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"cache_dtype": "bfloat16"}, torch.bfloat16),
+        ({"quantize": "int8"}, torch.bfloat16),
+        ({"quantize": "int4", "cache_dtype": "float32"}, torch.float32),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backend", ["fast", "transformers"])
+def test_the_cache_has_its_type_and_speculation_stays_exact(options, dtype, backend):
+    models = support.load_models(TOY / "target", backend=backend, **options)
+    (tensor,) = models.decoder.new_cache(1).tensors
+    assert tensor.dtype == dtype
+    assert models.decoder.token_bytes == tensor.stride(0) // 32 * dtype.itemsize
+
+    plain = support.run(support.toy_engine(models), range(90), 90)
+    drafted = support.run(support.toy_engine(models, "dynamic"), range(90), 90)
+    assert drafted.tokens == plain.tokens
+    assert any(each.accepted for each in drafted.rounds)
+
+
+def test_a_narrow_cache_needs_the_compiled_kernels(capsys):
+    flags = ["generate", "t1", *TOY_FLAGS, "--cache-dtype", "bfloat16", "--kernels", "plain"]
+    assert "--cache-dtype bfloat16 needs a causal language model" in refusal(capsys, *flags)
+
+
+@pytest.mark.parametrize(
+    ("precision", "cache_dtype", "resumes"),
+    [("int8", "auto", True), ("int8", "float32", True), ("none", "bfloat16", False)],
+)
+def test_a_run_from_before_the_narrow_cache_resumes(questions, precision, cache_dtype, resumes):
+    flags = ["eval", *TOY_TARGET, *questions, "--drafter", "none", "--max-new-tokens", 6]
+    flags += ["--quantize", precision, "--answer-file", "old.jsonl"]
+    assert eagle(*flags, "--cache-dtype", "float32") == 0
+    first, *later = read_lines("old.jsonl")
+    del first["run"]["options"]["cache_dtype"]
+    support.write_lines("old.jsonl", [first])
+
+    assert eagle(*flags, "--cache-dtype", cache_dtype) == (0 if resumes else 2)
+    assert len(read_lines("old.jsonl")) == 1 + resumes * len(later)

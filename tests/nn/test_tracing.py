@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
 
 from eagle.backends.cpu.tracing.forward import TracedForward
 from eagle.errors import Unsupported
@@ -44,7 +43,7 @@ FUNCTIONS = {
 
 
 def compiled(function, width):
-    traced, source = TracedForward(nn.Module(), AttentionLayers([])), torch.zeros(1, 1, width)
+    traced, source = TracedForward(AttentionLayers([])), torch.zeros(1, 1, width)
     with traced.recording(source):
         result = function(source)
     return traced.program(None, source, lambda: [result])

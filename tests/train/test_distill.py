@@ -102,4 +102,4 @@ def test_taps_are_checked_before_anything_is_written(invent, capsys):
     assert "--taps needs --feature-dir" in refusal(capsys, *invent, "-o", "a.jsonl", "--taps", 1)
     flags = ["-o", "a.jsonl", "--feature-dir", "features", "--taps", 7]
     assert "ascending layers from 0 to 2" in refusal(capsys, *invent, *flags)
-    assert not list(Path().iterdir())
+    assert set(Path().iterdir()) <= {Path("cache")}

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from eagle.heads.eagle.base import EagleDrafting
+from eagle.core.tree_mask import TreeMask
+from eagle.heads.compiled import CompiledDrafting
 from tests import support
 from tests.support import TOY, TOY_TARGET, conversation, eagle, refusal, write_lines
 
@@ -118,7 +119,7 @@ def test_check_shows_the_mask_and_writes_nothing(data, capsys, head):
     assert re.search(r"\]\]: t\d+ t\d+ t\d+\[\[t\d+( t\d+){19,}\]\]\n", printed)
     passed = {line.split()[1] for line in printed.splitlines() if line.startswith("ok")}
     assert passed >= {"data", "mask", "template", "disk", "features", "norm", "agreement"}
-    assert list(Path().iterdir()) == [data]
+    assert set(Path().iterdir()) - {Path("cache")} == {data}
 
 
 def test_a_state_of_zeros_is_no_fault():
@@ -145,13 +146,13 @@ def test_check_warns_of_a_thin_vocabulary_and_another_rope(data, capsys):
 
 
 def test_check_catches_a_drafter_that_disagrees_with_training(data, capsys, monkeypatch):
-    descend = EagleDrafting.descend
+    mask_below = CompiledDrafting._mask_below
 
-    def one_position_late(self, parents, tokens):
-        self._depth = self._depth or 1
-        descend(self, parents, tokens)
+    def one_position_late(self, parent_index):
+        mask = mask_below(self, parent_index)
+        return TreeMask(mask.depths + 1, mask.visible)
 
-    monkeypatch.setattr(EagleDrafting, "descend", one_position_late)
+    monkeypatch.setattr(CompiledDrafting, "_mask_below", one_position_late)
     assert "failed; agreement" in refusal(capsys, *CHECK, "--ea-model-path", TOY / "eagle3")
 
 

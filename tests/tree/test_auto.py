@@ -198,3 +198,17 @@ def test_the_output_never_depends_on_the_timings(toy, seed, temperature, head):
     for tree in (each.tree for answer in ours for each in answer.rounds):
         edges = list(zip(tree.parents, tree.tokens, strict=True))[1:]
         assert len(set(edges)) == len(edges)
+
+
+def test_one_stall_of_the_machine_does_not_end_drafting():
+    drafter = Counter(lambda token: 0)
+    guess = drafter.guess
+
+    def stalling():
+        # Twelve levels in a row are slow, which is enough to spoil the drafter's usual time.
+        drafter.cost = 10 if 30 <= drafter.guesses < 42 else 0.1
+        return guess()
+
+    drafter.guess = stalling
+    answer = World().answer(1500, drafter=drafter)
+    assert sum(each.accept_length for each in answer.rounds) / len(answer.rounds) > 3

@@ -29,7 +29,14 @@ def test_costs_are_measured_until_trees_get_dear_and_then_cached():
     steps, sizes = measured()
     assert steps == pytest.approx([1 + nodes / 4 for nodes in range(10)])
     assert max(sizes) == 9
-    assert measured(ONE_ROW._replace(context=500), step=1.2) == (steps, {0})
+    assert measured(ONE_ROW._replace(context=500), step=1.2) == (steps, {0, 2})
+
+
+def test_a_curve_that_was_measured_on_a_busy_machine_does_not_outlast_the_next_run():
+    steps, _ = measured()
+    (file,) = Path("costs").iterdir()
+    file.write_text(json.dumps({"format_version": 1, "seconds": [1, 2.3, 2.6, 4.6]}))
+    assert measured()[0] == steps
 
 
 @pytest.mark.parametrize(
@@ -44,7 +51,7 @@ def test_costs_are_measured_until_trees_get_dear_and_then_cached():
 )
 def test_another_workload_or_machine_is_measured_anew(change):
     measured()
-    assert len(measured(**change)[1]) > 1
+    assert len(measured(**change)[1]) > 2
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from eagle.backends.cpu import linear
 from eagle.backends.cpu.experts import ExpertProjection
 from eagle.backends.interface import FastPath, Tracer, TunableDecoder
 from eagle.backends.reference.backend import ReferenceBackend
+from eagle.core.picking import Picker
 from eagle.nn.cache import AttentionLayers
 from eagle.nn.linear import PackedLinear
 from eagle.options import Precision
@@ -54,10 +55,15 @@ class CpuBackend(ReferenceBackend):
 
         return narrowest(weight)
 
-    def new_tracer(self, model: nn.Module, layers: AttentionLayers) -> Tracer:
+    def new_tracer(self, layers: AttentionLayers) -> Tracer:
         from eagle.backends.cpu.fusing import CpuTracer
 
-        return CpuTracer(model, layers)
+        return CpuTracer(layers)
+
+    def new_picker(self, width: int, ids: Tensor | None = None) -> Picker:
+        from eagle.backends.cpu.kernels.picking import CpuPicker
+
+        return CpuPicker(width, ids)
 
     def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
         paths = []

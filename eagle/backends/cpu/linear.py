@@ -65,12 +65,12 @@ def rounded_linear(weight: Tensor) -> PackedLinear:
     """
     if not _suits("panels", weight, weight.dtype):
         return frozen_linear(weight, None)
+    from eagle.backends.cpu.kernels.matmul import RowScaledPanels
 
     # The lower limit keeps a row of zeros from being divided by zero.
     scales = weight.abs().amax(1).clamp_(min=1e-30) / _MAX_INT8
     integers = (weight / scales[:, None]).round_().to(torch.int8)
-    product = _panels(integers, None)
-    return PackedLinear("panels", lambda inputs: product(inputs).mul_(scales))
+    return PackedLinear("panels", RowScaledPanels(integers, scales))
 
 
 def compiled_kernels_work() -> bool:

@@ -37,6 +37,7 @@ _OPTIONS_THAT_CHANGE_THE_TEXT = (
     "stop_token_ids",
     "dtype",
     "quantize",
+    "cache_dtype",
 )
 _EXCERPT_LENGTH = 40  # This many characters are shown on each side of a difference.
 

@@ -67,6 +67,7 @@ def check_target(source: Source, models: Models) -> None:
         **target.identity,
         "chat_template": target.chat.given_template,
         "quantize": models.placement.precision,
+        "cache_dtype": models.placement.cache_flag,
     }
     differences = {
         _WORDS_FOR_KEYS.get(key, key.replace("_", " "))

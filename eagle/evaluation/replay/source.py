@@ -16,7 +16,7 @@ from eagle.registry import REGISTRY
 from eagle.utils.option_files import make_options
 from eagle.utils.progress import stage
 
-_TARGET_OPTIONS = ("base_model_path", "dtype", "quantize", "task", "language")
+_TARGET_OPTIONS = ("base_model_path", "dtype", "quantize", "cache_dtype", "task", "language")
 _SAMPLING_OPTIONS = [*(field.name for field in fields(SamplingParams)), "generation_config"]
 
 

@@ -59,6 +59,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
         "device": placement.hardware.kind,
         "dtype": placement.dtype_name,
         "quantize": placement.precision,
+        "cache_dtype": placement.cache_flag,
         "quantize_drafter": drafter_precisions[0] if drafter_precisions else None,
         "kernels": placement.backend.kernels_flag,
     }

@@ -59,6 +59,14 @@ class EagleHead(PackedHead):
         """Turn the result of `forward` into the vectors that the output layer reads."""
         return state
 
+    def run_level(
+        self, tokens: Tensor, embeddings: Tensor, state: Tensor, level: int, attend: Attend
+    ) -> Tensor:
+        return self(embeddings, state, attend)
+
+    def level_readout(self, state: Tensor, level: int) -> Tensor:
+        return self.readout(state)
+
     def unroll_from(
         self,
         starts: Tensor,

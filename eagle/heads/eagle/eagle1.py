@@ -56,6 +56,7 @@ class Eagle1Head(EagleHead):
     """
 
     Config = Eagle1Config
+    compiles_levels = True
     feature_weight = 1.0
     # Each level's state is trained to match the target's feature, and not to help deeper levels.
     trains_through_levels = False

@@ -156,6 +156,7 @@ class Eagle3Head(EagleHead):
     """
 
     Config = Eagle3Config
+    compiles_levels = True
     trains_through_levels = True  # Gradients flow back from each level to the levels before it.
     always_trains_output_layers = False  # The output layer is trained only with --train-lm-head.
     ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.

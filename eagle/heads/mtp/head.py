@@ -50,6 +50,7 @@ class MtpHead(EagleHead):
     """An MTP head, whose layer is transformers' own module with our attention inside it."""
 
     Config = MtpConfig
+    compiles_levels = True
     drafter_name = "mtp"
     trains_through_levels = True  # Gradients flow back from each level to the levels before it.
     ships_with_targets = True  # Training starts from the target's own MTP head, if it has one.

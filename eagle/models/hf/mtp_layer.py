@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig
 
 from eagle.errors import EagleError, first_line
-from eagle.models.hf.mixers import ATTENTION, mixing
 from eagle.nn.architecture import Architecture
 from eagle.nn.layer import Attend
 from eagle.nn.rope import RopeTable, text_rope
@@ -36,6 +35,12 @@ class MtpLayer:
 
     def __init__(self, fields: dict[str, Any]) -> None:
         """Build the layer in float32. `fields` is transformers' config of a one-layer model."""
+        # Opening any head imports this module, and these imports take over a second.
+        from transformers import AutoModel
+
+        from eagle.models.hf.mixers import ATTENTION, mixing
+
+        self._mixing = mixing
         # The model's embeddings are thrown away, so a vocabulary of one token will do.
         self._config = _transformers_config(fields | {"vocab_size": 1, "pad_token_id": None})
         model = AutoModel.from_config(
@@ -56,7 +61,7 @@ class MtpLayer:
         """Run the layer, without the final norm, on `hidden` [rows, tokens, hidden]."""
         rotary_embedding = self._rotary_embedding.to(hidden.device)
         cos_and_sin = rotary_embedding(hidden, attend.positions)
-        with mixing(attend):  # In this context, the layer's attention calls `attend`.
+        with self._mixing(attend):  # In this context, the layer's attention calls `attend`.
             return self.layers[0](hidden, position_embeddings=cos_and_sin, attention_mask=None)
 
 

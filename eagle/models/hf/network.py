@@ -133,7 +133,7 @@ class _FusedPass:
     ) -> None:
         self._hidden_size = hf.hidden_size
         self._layers = layers
-        self._tracer = backend.new_tracer(hf.model, layers)
+        self._tracer = backend.new_tracer(layers)
         self.advance_states = self._tracer.advance_states
         # A program reads a token's id as one float32 number.
         self._token_id_input = torch.zeros(1, 1, 1)

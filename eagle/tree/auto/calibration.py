@@ -16,6 +16,7 @@ off. With a head whose probabilities are already right, calibration changes the 
 
 from bisect import bisect
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,8 +60,10 @@ class Calibration:
 
         The chances are scaled down, if necessary, so that their sum stays under 1.
         """
+        if not proposals:
+            return {}
         chances = {
-            token: self._corrected(bin_, probability)
+            token: min(_MAX_CHANCE, probability * self._factor(bin_))
             for token, bin_, probability in _sort_into_bins(proposals)
         }
         excess = sum(chances.values()) / _MAX_CHANCE
@@ -68,14 +71,17 @@ class Calibration:
             return chances
         return {token: chance / excess for token, chance in chances.items()}
 
-    def chance_as_only_drafter(self, drafter: str, probability: float) -> float:
-        """Return the chance of acceptance of a token that only `drafter` proposes.
+    def chances_as_only_drafter(self, drafter: str, probabilities: Iterable[float]) -> list[float]:
+        """Return the chances of acceptance of some tokens that only `drafter` proposes.
 
         This assumes that no other drafter is confident of a different token.
         """
-        probability_range = bisect(_PROBABILITY_EDGES, probability)
-        bin_ = _Bin(frozenset([drafter]), probability_range, is_disputed=False)
-        return self._corrected(bin_, probability)
+        drafters = frozenset([drafter])
+        factors = [
+            self._factor(_Bin(drafters, probability_range, is_disputed=False))
+            for probability_range in range(len(_PROBABILITY_EDGES) + 1)
+        ]
+        return [min(_MAX_CHANCE, p * factors[bisect(_PROBABILITY_EDGES, p)]) for p in probabilities]
 
     def learn(self, proposals: Proposals, target_token: int) -> None:
         """Record which of one node's `proposals` was `target_token`, and which were not.
@@ -95,10 +101,10 @@ class Calibration:
                 counts.hits *= _KEPT_AT_FORGETTING
                 counts.predicted_hits *= _KEPT_AT_FORGETTING
 
-    def _corrected(self, bin_: _Bin, probability: float) -> float:
+    def _factor(self, bin_: _Bin) -> float:
+        """Return the factor that corrects the probabilities in a bin."""
         counts = self._counts[bin_]
-        chance = probability * (counts.hits + _PRIOR) / (counts.predicted_hits + _PRIOR)
-        return min(_MAX_CHANCE, chance)
+        return (counts.hits + _PRIOR) / (counts.predicted_hits + _PRIOR)
 
 
 def _sort_into_bins(proposals: Proposals) -> list[tuple[int, _Bin, float]]:

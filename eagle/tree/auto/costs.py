@@ -29,6 +29,10 @@ _MAX_SLOWDOWN = 3.0
 _REPEATS = 3  # Each size is timed this often, and its shortest time counts.
 # A stored curve is measured again if a plain step is now this many times slower or faster.
 _STALE_FACTOR = 1.5
+# It is also measured again if a tree's stored cost in steps is this many times its present cost.
+# The tree for that check is the smallest that was stored as costing `_CHECKED_STEPS` steps.
+_TOO_STEEP_FACTOR = 1.2
+_CHECKED_STEPS = 1.4
 _MAX_STORED_SECONDS = 1e6  # A stored time above this means that the file is damaged.
 _DRIFT_RATE = 0.1  # Each live round corrects this share of the curve's relative error.
 # Contexts shorter than this share one class. Above it, each fourfold length starts a new class.
@@ -114,31 +118,43 @@ class Costs:
 def _load_or_measure(path: Path | None, time_verifying: Callable[[int], float]) -> list[float]:
     """Return the seconds to verify each of the first few `SIZES`.
 
-    The times stored in `path` are used if a plain step still takes about as long as it did then.
-    Otherwise they are measured again and stored.
+    The times stored in `path` are used if `_still_holds` finds them right. Otherwise they are
+    measured again and stored.
     """
 
     def time_size(nodes: int) -> float:
         return max(time_verifying(nodes), MIN_SECONDS)
 
-    plain_step_seconds = min(time_size(0) for _ in range(_REPEATS))
-    if path is None:
-        return _measure(time_size, plain_step_seconds)
-
-    stored = _read(path)
-    if stored is not None and 1 / _STALE_FACTOR < plain_step_seconds / stored[0] < _STALE_FACTOR:
+    stored = None if path is None else _read(path)
+    if stored is not None and _still_holds(stored, time_size):
         return stored
 
-    measured = _measure(time_size, plain_step_seconds)
-    _write(path, measured)
+    measured = _measure(time_size)
+    if path is not None:
+        _write(path, measured)
     return measured
 
 
-def _measure(time_size: Callable[[int], float], plain_step_seconds: float) -> list[float]:
-    """Return the seconds for each of the `SIZES`, up to and including the first that is too slow.
+def _still_holds(stored: list[float], time_size: Callable[[int], float]) -> bool:
+    """Say whether a plain step and one tree still take about as long as `stored` says.
 
-    `SIZES[0]` is a tree without drafts, whose time the caller gives as `plain_step_seconds`.
+    A curve that was measured while the machine was busy is too steep. Without the check of a tree,
+    it would keep the trees of all later runs too small.
     """
+    stored_steps = [seconds / stored[0] for seconds in stored]
+    costly = [index for index, steps in enumerate(stored_steps) if steps >= _CHECKED_STEPS]
+    index = costly[0] if costly else len(stored) - 1
+
+    timings = [(time_size(SIZES[index]), time_size(0)) for _ in range(_REPEATS)]
+    tree_seconds, plain_step_seconds = map(min, zip(*timings, strict=True))
+    is_stale = not 1 / _STALE_FACTOR < plain_step_seconds / stored[0] < _STALE_FACTOR
+    is_too_steep = stored_steps[index] > _TOO_STEEP_FACTOR * tree_seconds / plain_step_seconds
+    return not (is_stale or is_too_steep)
+
+
+def _measure(time_size: Callable[[int], float]) -> list[float]:
+    """Return the seconds for each of the `SIZES`, up to and including the first too slow one."""
+    plain_step_seconds = min(time_size(0) for _ in range(_REPEATS))  # `SIZES[0]` is 0 too.
     max_seconds = _MAX_SLOWDOWN * plain_step_seconds
     measured = [plain_step_seconds]
     for nodes in SIZES[1:]:

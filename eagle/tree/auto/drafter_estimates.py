@@ -29,6 +29,8 @@ _MAX_CATCH_UP_SHARE = 0.02
 
 # A level's time is trusted only after this many timings, because the first may include compiling.
 _MIN_TIMINGS = 3
+# The timings of later levels are dropped after this many rounds without such a level.
+_LATER_TIMINGS_LIFETIME = 32
 
 # The estimates rest on this many recent samples.
 _MAX_TIMINGS = 9
@@ -54,10 +56,12 @@ class DrafterEstimates:
 
         # A confidence is the probability that the drafter gave its best child at a node.
         self._confidences: deque[float] = deque(maxlen=_MAX_CONFIDENCES)
-        # `start_round` calibrates `_confidences` into these chances, which `net_gain` uses.
-        self._recent_best_child_chances: list[float] = []
+        self._confidences_before_round: tuple[float, ...] = ()
+        # `net_gain` calibrates those confidences into these chances, at its first call in a round.
+        self._recent_best_child_chances: list[float] | None = None
 
         self._rounds_since_asked = 0
+        self._rounds_since_later_level = 0
         self._missed_tokens = 0
         self._pause = _MIN_PAUSE
         self._trial_began_last_round = False
@@ -77,17 +81,21 @@ class DrafterEstimates:
             self._calibration.forget(self._drafter)
             while len(self._confidences) > _CONFIDENCES_KEPT_AT_TRIAL:
                 self._confidences.popleft()
+            _keep_only_shortest(self._first_level_seconds)
+
+        # A drafter that is asked only for first levels gets no trial, so its later levels need a
+        # separate chance to be timed again.
+        self._rounds_since_later_level += 1
+        if begins_trial or self._rounds_since_later_level == _LATER_TIMINGS_LIFETIME:
+            _keep_only_shortest(self._later_level_seconds)
 
         # A trial lasts two rounds, because the first one's time goes mostly to catching up.
         is_on_trial = begins_trial or self._trial_began_last_round
         self._trial_began_last_round = begins_trial
 
         self._rounds_since_asked += 1
-        # Turn each confidence into a chance of acceptance, as if no other drafter had a proposal.
-        self._recent_best_child_chances = [
-            self._calibration.chance_as_only_drafter(self._drafter, confidence)
-            for confidence in self._confidences
-        ]
+        self._confidences_before_round = tuple(self._confidences)
+        self._recent_best_child_chances = None
         is_new = len(self._first_level_seconds) < _MIN_TIMINGS
         return is_new or is_on_trial
 
@@ -111,18 +119,23 @@ class DrafterEstimates:
         node is accepted, and that none of the children proposed for it so far is. `node_cost` is
         the cost of verifying one node, in tokens.
         """
+        if self._recent_best_child_chances is None:
+            self._recent_best_child_chances = self._calibration.chances_as_only_drafter(
+                self._drafter, self._confidences_before_round
+            )
         if not self._recent_best_child_chances:
             # A drafter without a history gets the highest possible estimate, so that it is tried.
             return sum(open_chances)
 
         # The gain is averaged over the best children of the drafter's recent levels. A child that
         # is worth less than its cost would not be verified, so it adds 0.
-        gains = [
-            max(0.0, open_chance * child_chance - node_cost)
-            for open_chance in open_chances
-            for child_chance in self._recent_best_child_chances
-        ]
-        return sum(gains) / len(self._recent_best_child_chances)
+        total_gain = 0.0
+        for open_chance in open_chances:
+            for child_chance in self._recent_best_child_chances:
+                gain = open_chance * child_chance - node_cost
+                if gain > 0:
+                    total_gain += gain
+        return total_gain / len(self._recent_best_child_chances)
 
     def record_level(
         self, confidence: float, seconds: float | None, *, is_first_level: bool
@@ -155,8 +168,16 @@ class DrafterEstimates:
         was_asked_last_round = self._rounds_since_asked <= 1
         if not is_first_level:
             self._later_level_seconds.append(seconds)
+            self._rounds_since_later_level = 0
         elif was_asked_last_round:
             self._first_level_seconds.append(seconds)
         elif self._missed_tokens >= _MIN_PAUSE:  # About one token is missed in each paused round.
             catch_up_seconds = seconds - self.level_seconds(is_first_level=True)
             self._catch_up_seconds_per_token.append(catch_up_seconds / self._missed_tokens)
+
+
+def _keep_only_shortest(timings: deque[float]) -> None:
+    """Drop so many timings that new ones are taken. The machine may have been busy during them."""
+    shortest = sorted(timings)[:1]
+    timings.clear()
+    timings.extend(shortest)

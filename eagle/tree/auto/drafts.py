@@ -53,64 +53,77 @@ def likeliest_first(drafts: Iterable[Draft]) -> list[Draft]:
 def as_tree(roots: Tensor, drafts: Sequence[Sequence[Draft]], size: int) -> Tree:
     """Pack each row's first `size` drafts into a `Tree`, and list all drafts in its `candidates`.
 
-    In each row of `drafts`, a parent must come before its children. The tensors are filled in
-    NumPy, where setting single entries is much faster than in torch.
+    In each row of `drafts`, a parent must come before its children.
     """
     max_drafts = max(len(row_drafts) for row_drafts in drafts)
     if max_drafts == 0:
         return Tree.of_roots(roots)
 
-    # Column 0 is the root, and column n is a row's nth draft. A parent of -1 marks padding, or a
-    # candidate whose parent is not in the tree.
-    shape = (len(drafts), 1 + max_drafts)
-    tokens = np.zeros(shape, np.int64)
-    parents = np.full(shape, -1, np.int64)
-    scores = np.full(shape, -np.inf, np.float32)
-    tokens[:, 0] = roots.tolist()
-    parents[:, 0] = 0
-    scores[:, 0] = 0
+    rows = [
+        _tree_row(root, row_drafts, size, max_drafts)
+        for root, row_drafts in zip(roots.tolist(), drafts, strict=True)
+    ]
 
-    levels = 0
-    for row, row_drafts in enumerate(drafts):
-        node_of_path: dict[TokenPath, int] = {(): 0}
-        for node, draft in enumerate(row_drafts, start=1):
-            tokens[row, node] = draft.path[-1]
-            parents[row, node] = node_of_path.get(draft.path[:-1], -1)
-            if draft.chance > 0:
-                scores[row, node] = math.log(draft.chance)
-            if node <= size:
-                node_of_path[draft.path] = node
-                levels = max(levels, len(draft.path))
-
-    num_nodes = 1 + size
-    valid = parents[:, :num_nodes] >= 0
-    tree_parents = parents[:, :num_nodes].clip(min=0)  # Padding hangs below the root.
-    depths, ancestors = _depths_and_ancestors(tree_parents)
-
-    def on_device(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.copy()).to(roots.device, non_blocking=True)
+    def on_device(field: str, dtype: type) -> Tensor:
+        # NumPy reads nested lists several times faster than torch does.
+        array: np.ndarray = np.array([getattr(row, field) for row in rows], dtype)
+        return torch.from_numpy(array).to(roots.device, non_blocking=True)
 
     return Tree(
-        tokens=on_device(tokens[:, :num_nodes]),
-        parents=on_device(tree_parents),
-        valid=on_device(valid),
-        depths=on_device(depths),
-        ancestors=on_device(ancestors),
-        levels=levels,
-        scores=on_device(scores[:, :num_nodes]),
-        candidates=Candidates(on_device(tokens[:, 1:]), on_device(parents[:, 1:])),
+        tokens=on_device("tokens", np.int64),
+        parents=on_device("parents", np.int64),
+        valid=on_device("valid", bool),
+        depths=on_device("depths", np.int64),
+        ancestors=on_device("ancestors", bool),
+        levels=max(len(draft.path) for row in drafts for draft in (ROOT, *row[:size])),
+        scores=on_device("scores", np.float32),
+        candidates=Candidates(
+            tokens=on_device("candidate_tokens", np.int64),
+            parents=on_device("candidate_parents", np.int64),
+        ),
     )
 
 
-def _depths_and_ancestors(parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Compute `Tree.depths` and `Tree.ancestors` from each node's parent [rows, nodes]."""
-    rows, num_nodes = parents.shape
-    depths = np.zeros((rows, num_nodes), np.int64)
-    ancestors = np.tile(np.eye(num_nodes, dtype=bool), (rows, 1, 1))
+class _TreeRow(NamedTuple):
+    """One row of each of a `Tree`'s tensors, as lists."""
 
-    for row, row_parents in enumerate(parents.tolist()):
-        for node in range(1, num_nodes):
-            parent = row_parents[node]
-            depths[row, node] = depths[row, parent] + 1
-            ancestors[row, node] |= ancestors[row, parent]
-    return depths, ancestors
+    tokens: list[int]
+    parents: list[int]
+    valid: list[bool]
+    depths: list[int]
+    ancestors: list[list[bool]]
+    scores: list[float]
+    candidate_tokens: list[int]
+    candidate_parents: list[int]
+
+
+def _tree_row(root: int, drafts: Sequence[Draft], size: int, max_drafts: int) -> _TreeRow:
+    """Lay out one row's first `size` drafts as nodes, and all its drafts as candidates."""
+    node_of_path: dict[TokenPath, int] = {(): 0}
+    for node, draft in enumerate(drafts[:size], start=1):
+        node_of_path[draft.path] = node
+
+    # A parent of -1 marks padding, or a candidate whose parent is not in the tree.
+    missing = max_drafts - len(drafts)
+    tokens = [draft.path[-1] for draft in drafts] + [0] * missing
+    parents = [node_of_path.get(draft.path[:-1], -1) for draft in drafts] + [-1] * missing
+    chances = [draft.chance for draft in drafts[:size]] + [0.0] * missing
+
+    tree_parents = [0] + [max(parent, 0) for parent in parents[:size]]  # Padding is below the root.
+    depths = [0]
+    ancestors = [[True] + [False] * size]
+    for node, parent in enumerate(tree_parents[1:], start=1):
+        depths.append(depths[parent] + 1)
+        ancestors.append(ancestors[parent].copy())
+        ancestors[node][node] = True
+
+    return _TreeRow(
+        tokens=[root, *tokens[:size]],
+        parents=tree_parents,
+        valid=[True] + [parent >= 0 for parent in parents[:size]],
+        depths=depths,
+        ancestors=ancestors,
+        scores=[0.0] + [math.log(chance) if chance else -math.inf for chance in chances[:size]],
+        candidate_tokens=tokens,
+        candidate_parents=parents,
+    )

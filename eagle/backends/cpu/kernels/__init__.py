@@ -24,5 +24,7 @@ token's results are therefore bit for bit the same however it is decoded.
 | `matmul`, `quantized`, `experts`, `weight_memory` | matrix products and their packed weights |
 | `float_tile`, `integer_tile` | the inner loops of those products |
 | `block`, `attention`, `recurrent`, `copies` | the steps that read the mask or the cache |
+| `segment`, `attention_loops` | the parts of attention, and its inner loops |
+| `picking` | finding the best tokens, and sampling |
 | `tokenwise` | all the small operations, such as norms and activations |
 """

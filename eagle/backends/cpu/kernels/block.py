@@ -17,12 +17,12 @@ import numba
 import numpy as np
 from torch import Tensor
 
-from eagle.backends.cpu.kernels.compiler import FLOAT_BYTES, INT64_BYTES, helper, pointer
+from eagle.backends.cpu.kernels.compiler import INT64_BYTES, helper, pointer
 from eagle.backends.cpu.kernels.program import context_of, unpack
 from eagle.core.pages import PAGE
 
 _BLOCK_FIELDS = 9  # The context starts with this many integers. The cache's tensors follow them.
-_TENSOR_FIELDS = 4  # Each of the cache's tensors is described by this many integers.
+_TENSOR_FIELDS = 5  # Each of the cache's tensors is described by this many integers.
 
 
 class Block(NamedTuple):
@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
 
 class CacheTensor(NamedTuple):
-    """A contiguous float32 tensor of the cache, viewed as [axis0, axis1, axis2, entry_floats].
+    """A contiguous tensor of the cache, viewed as [axis0, axis1, axis2, entry_size].
 
     All the axes after the third are flattened into one *entry*. The length of axis 0 is not stored,
     because no address depends on it.
@@ -54,7 +54,8 @@ class CacheTensor(NamedTuple):
     address: int
     axis1: int  # The length of axis 1.
     axis2: int  # The length of axis 2.
-    entry_floats: int  # The number of floats in one entry.
+    entry_size: int  # How many numbers one entry holds.
+    item_bytes: int  # One number takes 4 bytes in float32, and 2 in bfloat16.
 
 
 def describe_block(
@@ -81,13 +82,14 @@ def describe_block(
 def describe_tensors(tensors: Sequence[Tensor]) -> list[int]:
     """Return the fields of a `CacheTensor` for each of the tensors, in one flat list.
 
-    They are its address, the lengths of its axes 1 and 2, and the number of floats in
-    `tensor[i, j, k]`.
+    They are its address, the lengths of its axes 1 and 2, the size of `tensor[i, j, k]`, and the
+    bytes of one number.
     """
     fields = []
     for tensor in tensors:
-        entry_floats = tensor.stride(2)
-        fields += [tensor.data_ptr(), tensor.shape[1], tensor.shape[2], entry_floats]
+        _, axis1_length, axis2_length, *_ = tensor.shape
+        entry_size = tensor.stride(2)
+        fields += [tensor.data_ptr(), axis1_length, axis2_length, entry_size, tensor.itemsize]
     return fields
 
 
@@ -115,8 +117,7 @@ def cache_tensor_at(descriptions: int, index: int) -> CacheTensor:
     `descriptions` is the address of the integers that `describe_tensors` returned.
     """
     description = descriptions + index * _TENSOR_FIELDS * INT64_BYTES
-    address, axis1_length, axis2_length, entry_floats = unpack(description, _TENSOR_FIELDS)
-    return CacheTensor(address, axis1_length, axis2_length, entry_floats)
+    return CacheTensor(*unpack(description, _TENSOR_FIELDS))
 
 
 @helper
@@ -129,7 +130,7 @@ def cache_tensor_of(run: int, index: int) -> CacheTensor:
 def entry_address(tensor: CacheTensor, i: int, j: int, k: int) -> int:
     """Return the address of `tensor[i, j, k]`."""
     entry = (i * tensor.axis1 + j) * tensor.axis2 + k
-    return tensor.address + FLOAT_BYTES * tensor.entry_floats * entry
+    return tensor.address + tensor.item_bytes * tensor.entry_size * entry
 
 
 @helper
@@ -153,5 +154,5 @@ def address_in_cache(
     `pages` is [pages, planes, heads, PAGE, head_dim]. A plane holds one layer's keys or its values.
     """
     page_start = entry_address(pages, block.page_table[row, slot // PAGE], plane, head)
-    head_dim = pages.entry_floats // PAGE
-    return page_start + FLOAT_BYTES * head_dim * (slot % PAGE)
+    head_dim = pages.entry_size // PAGE
+    return page_start + pages.item_bytes * head_dim * (slot % PAGE)

@@ -166,12 +166,3 @@ def padded_row_stride(width: int) -> int:
     """
     odd_line_count = ceil_div(width, CACHE_LINE_FLOATS) | 1
     return odd_line_count * CACHE_LINE_FLOATS
-
-
-@helper
-def aligned(rows: int, width: int) -> Array:
-    """Return an uninitialized array [rows, width] that starts at a cache line."""
-    memory = np.empty(rows * width + CACHE_LINE_FLOATS, np.float32)
-    bytes_to_next_line = -start_of(memory) % CACHE_LINE_BYTES
-    first = bytes_to_next_line // FLOAT_BYTES
-    return memory[first : first + rows * width].reshape(rows, width)

@@ -5,6 +5,8 @@
 new tokens in each row of the batch.
 """
 
+import numpy as np
+
 from eagle.backends.cpu.kernels.block import (
     address_in_cache,
     block_of,
@@ -12,7 +14,7 @@ from eagle.backends.cpu.kernels.block import (
     position_of,
     scratch_slot_of,
 )
-from eagle.backends.cpu.kernels.compiler import FLOAT_BYTES, copy_floats
+from eagle.backends.cpu.kernels.compiler import FLOAT_BYTES, copy_floats, helper, pointer
 from eagle.backends.cpu.kernels.program import (
     address_of,
     lazy_step,
@@ -57,7 +59,7 @@ def store_keys_and_values(run: int, arguments: int, share: int) -> None:
     block = block_of(run)
     pages = cache_tensor_of(run, tensor_index)
     kv_heads = pages.axis2
-    head_dim = pages.entry_floats // PAGE  # An entry is the last two axes, [PAGE, head_dim].
+    head_dim = pages.entry_size // PAGE  # An entry is the last two axes, [PAGE, head_dim].
 
     for flat_token in share_of(run, share, token_count(run)):
         batch_row = flat_token // block.tokens
@@ -69,4 +71,20 @@ def store_keys_and_values(run: int, arguments: int, share: int) -> None:
             in_cache = address_in_cache(
                 block, pages, key_plane + plane_offset, batch_row, head, slot
             )
-            copy_floats(new_vector, in_cache, head_dim)
+            if pages.item_bytes == FLOAT_BYTES:
+                copy_floats(new_vector, in_cache, head_dim)
+            else:
+                _round_to_bfloat16(new_vector, in_cache, head_dim)
+
+
+@helper
+def _round_to_bfloat16(source: int, target: int, count: int) -> None:
+    """Round `count` floats to the nearest bfloat16, as torch does: a tie goes to the even one."""
+    source_bits = pointer(source, np.uint32)
+    target_bits = pointer(target, np.uint16)
+    for i in range(count):
+        # A bfloat16 is the high half of a float32. The addition carries into that half if the low
+        # half is above its midpoint, or if it is at the midpoint and the high half is odd.
+        bits = source_bits[i]
+        is_odd = (bits >> 16) & 1
+        target_bits[i] = (bits + 0x7FFF + is_odd) >> 16

@@ -18,7 +18,7 @@ from llvmlite import ir
 
 from eagle.backends.cpu.kernels.compiler import CACHE_LINE_BYTES, FLOAT_BYTES, LANES, REGISTERS
 from eagle.backends.cpu.kernels.vectors import (
-    BYTE,
+    BYTES,
     FLOAT,
     FLOATS,
     PANEL_ROW_BYTES,
@@ -78,8 +78,6 @@ def add_products(
     load_right: Callable[[Value, int], list[Value]],
     sums: Value,
     sums_stride: Value | int = PANEL_ROW_BYTES,
-    *,
-    starts_at_zero: bool = False,
 ) -> None:
     """Emit `sums += left @ right`, adding up the steps in order.
 
@@ -90,11 +88,10 @@ def add_products(
     vectors. `rows` is `row_count` as a Python int, which the loader may use to decide whether to
     prefetch.
     """
+    builder = vectors.builder
     # `row_count` is known only when the kernel runs, so this loop emits one version of its body for
     # each possible value. `totals` holds two vectors of sums for each row of that version.
-    for totals in vectors.sums_in_registers(
-        row_count, MAX_TILE_ROWS, sums, sums_stride, starts_at_zero=starts_at_zero
-    ):
+    for totals in vectors.sums_in_registers(row_count, MAX_TILE_ROWS, sums, sums_stride):
         for step in vectors.loop(step_count):
             right_halves = load_right(step, len(totals))
             left_column = vectors.at(left, step, FLOAT_BYTES)
@@ -102,7 +99,10 @@ def add_products(
                 left_number = vectors.load(vectors.at(left_column, row, left_stride), FLOAT)
                 factor = vectors.broadcast(left_number)
                 for total, right_half in zip(row_totals, right_halves, strict=True):
-                    vectors.add_product(total, factor, right_half)
+                    # Without `pinned`, LLVM loads all the rows' factors first, and then has too
+                    # few registers left for the sums.
+                    new_total = vectors.multiply_add(factor, right_half, builder.load(total))
+                    builder.store(vectors.pinned(new_total), total)
 
 
 def _load_as_floats(vectors: Vectors, pointer: Value, stored_type: str) -> list[Value]:
@@ -119,6 +119,6 @@ def _load_as_floats(vectors: Vectors, pointer: Value, stored_type: str) -> list[
         stored_vector = ir.VectorType(ir.HalfType(), LANES)
         widen = vectors.builder.fpext
     else:
-        stored_vector = ir.VectorType(BYTE, LANES)
+        stored_vector = BYTES
         widen = vectors.builder.sitofp
     return [widen(vectors.load(half, stored_vector), FLOATS) for half in pointers]

@@ -22,7 +22,6 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -33,6 +32,9 @@ from eagle.backends.cpu.kernels.compiler import (
     WIDENS_FLOAT16,
     ceil_div,
     copy_floats,
+    floats,
+    helper,
+    pointer,
     rounded_up,
     start_of,
 )
@@ -44,6 +46,8 @@ from eagle.backends.cpu.kernels.program import (
     Program,
     address_of,
     compile_step,
+    lazy_step,
+    row_of,
     share_of,
     stride_of,
     token_count,
@@ -68,6 +72,7 @@ TOKENS_PER_READ = 96
 SUMS_FLOATS = (TOKENS_PER_READ + 1) * PANEL_WIDTH
 _CHUNK_BYTES = 16384
 _ROWS_CHECKED_AT_ONCE = 1024
+_TRANSPOSED_AT_ONCE = 256
 
 
 class Product:
@@ -142,21 +147,20 @@ class Panels(PackedMatrix):
         self.tile = str(dtype).removeprefix("torch.")
         self.steps = self.inputs  # The inner loop takes one input channel in each iteration.
 
-        missing_rows = -self.outputs % PANEL_WIDTH
-        if missing_rows:
-            weight = F.pad(weight, (0, 0, 0, missing_rows))
-
-        # A panel's outputs fill two vectors, called its halves, with one output in each lane.
-        by_half = weight.reshape(-1, 2, LANES, self.inputs)  # [panels, half, lane, inputs]
-        if dtype == torch.bfloat16:
-            # `Vectors.load_bfloat16_halves` needs the two halves interleaved.
-            ordered = by_half.permute(0, 3, 2, 1)  # [panels, inputs, lane, half]
-        else:
-            ordered = by_half.permute(0, 3, 1, 2)  # [panels, inputs, half, lane]
-
-        self.panels = allocate(ordered.numel() * dtype.itemsize)
-        stored = self.panels.view(dtype)[: ordered.numel()]
-        stored.view(ordered.shape).copy_(ordered)
+        rows = weight.to(dtype).contiguous()
+        self.panels = allocate(rounded_up(self.outputs, PANEL_WIDTH) * self.inputs * dtype.itemsize)
+        # The weights are rearranged by a `Program`, which is five times as fast as torch's copy.
+        packing = Program(input_width=1, output_width=1)
+        packing.add(
+            _arrange_in_panels(),
+            rows.data_ptr(),
+            self.panels.data_ptr(),
+            self.outputs,
+            self.inputs,
+            dtype.itemsize,
+            dtype == torch.bfloat16,
+        )
+        packing.run(torch.empty(1, 1, dtype=torch.float32, device="cpu"))  # The input is not read.
 
     def prepare_inputs(self, program: Program, source: Buffer, width: int) -> Buffer:
         if source != program.input:
@@ -166,6 +170,64 @@ class Panels(PackedMatrix):
         spaced = program.buffer("spaced", width)
         program.add(copy_rows(), source, spaced, width)
         return spaced
+
+
+@lazy_step
+def _arrange_in_panels(run: int, arguments: int, share: int) -> None:
+    """Copy the weights [outputs, inputs] at `source` to [panels, inputs, PANEL_WIDTH] at `target`.
+
+    A panel's outputs fill two vectors, called its halves, with one output in each lane. With
+    `interleaves`, the two halves alternate, as `Vectors.load_bfloat16_halves` needs them.
+    """
+    source, target, outputs, inputs, item_bytes, interleaves = unpack(arguments, 6)
+    for panel in share_of(run, share, ceil_div(outputs, PANEL_WIDTH)):
+        offset = panel * PANEL_WIDTH * inputs * item_bytes
+        rows = source + offset
+        packed = target + offset
+        sizes = (min(PANEL_WIDTH, outputs - panel * PANEL_WIDTH), inputs)
+        # Only the size of a weight matters for copying it, and not its type.
+        if item_bytes == 4:
+            _transpose(pointer(rows, np.int32), pointer(packed, np.int32), sizes, interleaves)
+        elif item_bytes == 2:
+            _transpose(pointer(rows, np.int16), pointer(packed, np.int16), sizes, interleaves)
+        else:
+            _transpose(pointer(rows, np.int8), pointer(packed, np.int8), sizes, interleaves)
+
+
+@helper
+def _transpose(rows: Any, panel: Any, sizes: tuple[int, int], interleaves: int) -> None:
+    """Copy one panel's `rows`, whose `sizes` are its numbers of outputs and of inputs."""
+    outputs, inputs = sizes
+    # The inputs are taken in blocks, so that the part of the panel being written stays in L1.
+    for first_input in range(0, inputs, _TRANSPOSED_AT_ONCE):
+        end_input = min(first_input + _TRANSPOSED_AT_ONCE, inputs)
+        for output in range(outputs):
+            place = output % LANES * 2 + output // LANES if interleaves else output
+            for i in range(first_input, end_input):
+                panel[i * PANEL_WIDTH + place] = rows[output * inputs + i]
+
+
+class RowScaledPanels(Panels):
+    """A matrix of int8 weights that is multiplied in float32, with one scale for each output."""
+
+    def __init__(self, integers: Tensor, scales: Tensor) -> None:
+        super().__init__(integers, bias=None)
+        self._scales = scales.contiguous()
+
+    def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
+        super().add_to(program, source, target)
+        program.add(_scale_outputs(), target, self._scales.data_ptr(), self.outputs)
+
+
+@lazy_step
+def _scale_outputs(run: int, arguments: int, share: int) -> None:
+    """Multiply each token's row of the buffer `target` by the floats at the address `scales`."""
+    target, scales, width = unpack(arguments, 3)
+    factors = floats(scales, width)
+    for token in share_of(run, share, token_count(run)):
+        outputs = row_of(run, target, token, width)
+        for i in range(width):
+            outputs[i] *= factors[i]
 
 
 def narrowest(weight: Tensor) -> torch.dtype:

@@ -53,7 +53,7 @@ from eagle.core.forks import use_one_thread_if_forked
 
 _STEP_SIGNATURE = "void(int64, int64, int64)"  # A step takes `run`, `arguments` and `share`.
 # These are the types of the parameters of `_launch`, the compiled function that runs a program.
-_LAUNCH_SIGNATURE = "void(int64[:, ::1], int64[::1], int64, int64, int64, int64[::1], int64)"
+_LAUNCH_SIGNATURE = "void(int64[:, ::1], int64[::1], int64, int64, int64, int64[::1], int64, int64)"
 _MAX_ARGUMENTS = 12
 _SPINS_BEFORE_YIELDING = 2000
 # Each counter has two cache lines to itself, so that threads do not contend for a neighbour's line.
@@ -68,7 +68,8 @@ _ONLY_PRANGE = dict.fromkeys(["comprehension", "reduction", "setitem", "numpy", 
 _TOKEN_COUNT = 0
 _SHARE_COUNT = 1
 _CONTEXT = 2  # This entry holds the address of the context.
-_BUFFERS = 3
+_WORKSPACE = 3  # This entry holds the address of the memory that `workspace_of` describes.
+_BUFFERS = 4
 
 # These are the numbers of the buffers. Those from _FIRST_SCRATCH on are scratch buffers, which
 # exist only during a run.
@@ -122,11 +123,12 @@ class Program:
             row[index] = argument.number if isinstance(argument, Buffer) else argument
         self._steps = np.vstack([self._steps, row])
 
-    def run(self, inputs: Tensor, context: Sequence[int] = ()) -> Tensor:
+    def run(self, inputs: Tensor, context: Sequence[int] = (), workspace: int = 0) -> Tensor:
         """Run the steps on `inputs` [..., input width], and return [..., output width].
 
         `context` holds integers that change from run to run, such as the cache's addresses. Any
-        step can read them through `context_of`.
+        step can read them through `context_of`. `workspace` is the number of floats that the steps
+        need from `workspace_of`, for each thread.
         """
         has_right_width = inputs.shape[-1] == self.input.width
         if not (has_right_width and inputs.dtype == torch.float32 and inputs.is_cpu):
@@ -145,6 +147,7 @@ class Program:
                 output.data_ptr(),
                 tokens,
                 context_array,
+                workspace,
                 _match_torch_threads(),
             )
         return output
@@ -182,6 +185,12 @@ def share_count(run: int) -> int:
 def context_of(run: int) -> int:
     """Return the address of the integers that `Program.run` was given as its `context`."""
     return pointer(run, np.int64)[_CONTEXT]
+
+
+@helper
+def workspace_of(run: int) -> int:
+    """Return the address of the memory in which one step's threads leave results for the next."""
+    return pointer(run, np.int64)[_WORKSPACE]
 
 
 @helper
@@ -266,21 +275,21 @@ def _launch(
     output_address: int,
     tokens: int,
     context: NDArray[np.int64],
+    workspace: int,
     shares: int,
 ) -> None:
     """Allocate the scratch buffers, fill in the run's table, and run the steps on the threads.
 
     Each row of `steps` holds a compiled function's address and its arguments. `row_strides` holds
     each buffer's stride from one token to the next, in floats. `context` holds the caller's
-    integers for this run, which any step can read.
+    integers for this run, which any step can read. Each share gets `workspace` floats of workspace.
     """
     buffer_count = len(row_strides)
     # From _BUFFERS on, the table holds an (address, stride) pair for each buffer.
     table = np.empty(_BUFFERS + 2 * buffer_count, np.int64)
 
-    scratch_floats = (
-        CACHE_LINE_FLOATS  # The spare line lets the first buffer start at a cache line.
-    )
+    # One spare cache line lets the first buffer start at a line.
+    scratch_floats = CACHE_LINE_FLOATS + shares * workspace
     for buffer in range(_FIRST_SCRATCH, buffer_count):
         scratch_floats += tokens * row_strides[buffer]
     scratch = np.empty(scratch_floats, np.float32)
@@ -297,6 +306,7 @@ def _launch(
             free_address += tokens * row_bytes
         table[_BUFFERS + 2 * buffer] = address
         table[_BUFFERS + 2 * buffer + 1] = row_bytes
+    table[_WORKSPACE] = free_address
     table[_TOKEN_COUNT] = tokens
     table[_SHARE_COUNT] = shares
     table[_CONTEXT] = context.ctypes.data

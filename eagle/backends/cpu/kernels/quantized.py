@@ -24,9 +24,11 @@ from eagle.backends.cpu.kernels.compiler import (
     Array,
     IntegerDot,
     ceil_div,
+    copy_floats,
     floats,
     helper,
     pointer,
+    start_of,
 )
 from eagle.backends.cpu.kernels.integer_tile import (
     ACTIVATION_GROUP_BYTES,
@@ -47,7 +49,19 @@ from eagle.backends.cpu.kernels.program import (
     token_count,
     unpack,
 )
-from eagle.backends.cpu.kernels.vectors import PANEL_WIDTH
+from eagle.backends.cpu.kernels.vectors import (
+    BYTES,
+    FLOAT,
+    INT,
+    INTS,
+    PANEL_WIDTH,
+    VECTOR_BYTES,
+    Value,
+    Vectors,
+    constant,
+    int_constant,
+    vector_loop,
+)
 from eagle.backends.cpu.kernels.weight_memory import allocate
 
 f32 = np.float32  # numba would compute in float64 with any constant that is not wrapped in this.
@@ -121,57 +135,69 @@ def _round_activations(run: int, arguments: int, share: int) -> None:
     `weight_offset` is the offset with which the matrix's weights are stored.
     """
     source, target, width, weight_offset = unpack(arguments, 4)
+    full_groups, leftover = divmod(width, GROUP)
     for token in share_of(run, share, token_count(run)):
         values = address_of(run, source, token)
         rounded = address_of(run, target, token)
-        full_groups = width // GROUP
-        for group in range(full_groups):
-            group_values = values + FLOAT_BYTES * GROUP * group
-            rounded_group = rounded + ACTIVATION_GROUP_BYTES * group
-            _round_group(group_values, GROUP, rounded_group, weight_offset)
+        _round_groups((values, full_groups, rounded, weight_offset))
 
-        leftover = width % GROUP
         if leftover:
-            # The last group is partial, and its unused levels must be zeros. Otherwise they would
-            # add to the dot product, because the padding weights that they meet are stored as
-            # `weight_offset`, and the correction covers only the real activations.
+            # The last group is filled up with zeros, which add nothing to a dot product.
+            padded = np.zeros(GROUP, f32)
+            copy_floats(values + FLOAT_BYTES * GROUP * full_groups, start_of(padded), leftover)
             last_group = rounded + ACTIVATION_GROUP_BYTES * full_groups
-            # Zeroing the levels as floats clears four of them at a time.
-            floats(last_group, GROUP // FLOAT_BYTES)[:] = 0
-            leftover_values = values + FLOAT_BYTES * (width - leftover)
-            _round_group(leftover_values, leftover, last_group, weight_offset)
+            _round_groups((start_of(padded), 1, last_group, weight_offset))
+            padded[0] = 0  # numba would free the array before the call above without this write.
 
 
-@helper
-def _round_group(source: int, count: int, target: int, weight_offset: int) -> None:
-    """Quantize `count` floats at `source` to one int8 group at `target`.
+@vector_loop
+def _round_groups(
+    vectors: Vectors, source: Value, group_count: Value, target: Value, weight_offset: Value
+) -> None:
+    """Quantize `group_count` groups of floats at `source` to groups of int8 at `target`.
 
-    The value of the largest magnitude becomes 127 or -127.
+    In each group, the value of the largest magnitude becomes 127 or -127.
     """
-    value_bits = pointer(source, np.int32)
-    values = floats(source, count)
-    levels = pointer(target, np.int8)
+    builder = vectors.builder
+    for group in vectors.loop(group_count):
+        group_source = vectors.at(source, group, FLOAT_BYTES * GROUP)
+        group_target = vectors.at(target, group, ACTIVATION_GROUP_BYTES)
+        parts = [
+            vectors.load(vectors.at(group_source, part, VECTOR_BYTES))
+            for part in range(GROUP // LANES)
+        ]
 
-    # Find the largest magnitude with an integer max, which LLVM can vectorize. That works because
-    # non-negative floats are ordered as their bit patterns are.
-    peak_bits = np.int32(0)
-    for i in range(count):
-        peak_bits = max(peak_bits, np.int32(value_bits[i] & _ALL_BUT_THE_SIGN))
-    peak = np.int32(peak_bits).view(f32)
-    inverse_scale = _INT8_MAX / peak if peak > f32(_MIN_PEAK) else f32(0)
+        peak = _largest_magnitude(vectors, parts)
+        is_nonzero = builder.fcmp_ordered(">", peak, FLOAT(_MIN_PEAK))
+        inverse_scale = builder.select(is_nonzero, builder.fdiv(FLOAT(127), peak), FLOAT(0))
+        vectors.store(builder.fdiv(peak, FLOAT(127)), vectors.at(group_target, SCALE_OFFSET))
 
-    level_sum = np.int32(0)
-    for i in range(count):
-        # `_ROUNDER` is so large that adding it rounds to an integer, which ends up in the sum's low
-        # bits. Subtracting the bits of `_ROUNDER` leaves that integer.
-        shifted = f32(values[i] * inverse_scale + _ROUNDER)
-        level = np.int32(shifted.view(np.int32) - _ROUNDER_BITS)
-        levels[i] = level
-        level_sum = np.int32(level_sum + level)
+        lane_sums = INTS(None)
+        for index, part in enumerate(parts):
+            # `_ROUNDER` is so large that adding it rounds to an integer, which ends up in the sum's
+            # low bits. Subtracting the bits of `_ROUNDER` leaves that integer.
+            scaled = builder.fmul(part, vectors.broadcast(inverse_scale))
+            shifted = builder.fadd(scaled, constant(float(_ROUNDER)))
+            levels = builder.sub(builder.bitcast(shifted, INTS), int_constant(_ROUNDER_BITS))
+            vectors.store(builder.trunc(levels, BYTES), vectors.at(group_target, index, LANES))
+            lane_sums = builder.add(lane_sums, levels)
 
-    floats(target + SCALE_OFFSET, 1)[0] = peak / _INT8_MAX
-    # The stored weights are too large by `weight_offset`, and this correction cancels the effect.
-    pointer(target + CORRECTION_OFFSET, np.int32)[0] = -weight_offset * level_sum
+        # The stored weights are too large by `weight_offset`, and this correction cancels that.
+        level_sum = vectors.call(f"llvm.vector.reduce.add.v{LANES}i32", INT, [lane_sums])
+        correction = builder.neg(builder.mul(level_sum, builder.trunc(weight_offset, INT)))
+        vectors.store(correction, vectors.at(group_target, CORRECTION_OFFSET))
+
+
+def _largest_magnitude(vectors: Vectors, parts: list[Value]) -> Value:
+    """Return the largest absolute value in some vectors of floats, or NaN if they hold one."""
+    builder = vectors.builder
+    # Floats without a sign are ordered as their bits are, and a NaN comes after them all.
+    lane_peaks = INTS(None)
+    for part in parts:
+        magnitudes = builder.and_(builder.bitcast(part, INTS), int_constant(_ALL_BUT_THE_SIGN))
+        lane_peaks = vectors.call(f"llvm.smax.v{LANES}i32", INTS, [lane_peaks, magnitudes])
+    peak_bits = vectors.call(f"llvm.vector.reduce.smax.v{LANES}i32", INT, [lane_peaks])
+    return builder.bitcast(peak_bits, FLOAT)
 
 
 @lazy_step

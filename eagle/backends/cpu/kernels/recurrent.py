@@ -55,7 +55,15 @@ from eagle.backends.cpu.kernels.program import (
     share_of,
     unpack,
 )
-from eagle.backends.cpu.kernels.vectors import FLOAT, INDEX, Value, Vectors, constant, vector_loop
+from eagle.backends.cpu.kernels.vectors import (
+    FLOAT,
+    INDEX,
+    Value,
+    Vectors,
+    bits_of,
+    constant,
+    vector_loop,
+)
 
 _PREFETCH_BYTES = 4096  # A state is prefetched this far ahead of where it is read.
 
@@ -95,7 +103,7 @@ def convolve(run: int, arguments: int, share: int) -> None:
     windows = cache_tensor_of(run, tensor_index)
     scratch = cache_tensor_of(run, tensor_index + 1)
     window_length = windows.axis1
-    all_channels = windows.entry_floats
+    all_channels = windows.entry_size
 
     # The threads share out the channels, in whole cache lines.
     cache_lines = share_of(run, share, ceil_div(all_channels, CACHE_LINE_FLOATS))
@@ -153,10 +161,10 @@ def scan(run: int, arguments: int, share: int) -> None:
     states = cache_tensor_of(run, tensor_index)
     scratch = cache_tensor_of(run, tensor_index + 1)
     heads = states.axis2  # The axes are [pages, layers, heads, ...].
-    key_dim = states.entry_floats // value_dim
+    key_dim = states.entry_size // value_dim
     queries_bytes = FLOAT_BYTES * key_heads * key_dim
     # The workspace has room to spare, so that the working state can start at a CPU cache line.
-    workspace = np.empty(states.entry_floats + CACHE_LINE_FLOATS, np.float32)
+    workspace = np.empty(states.entry_size + CACHE_LINE_FLOATS, np.float32)
     working_state = rounded_up(start_of(workspace), CACHE_LINE_BYTES)
 
     for task in share_of(run, share, len(block.lengths) * heads):
@@ -266,12 +274,12 @@ def _advance(run: int, arguments: int, share: int) -> None:
             else:
                 slot = path[_PATH + old_index - window_length]
                 inputs = entry_address(scratch_inputs, path[_BATCH_ROW], slot, layer)
-            copy_floats(inputs, entry_address(windows, page, index, layer), windows.entry_floats)
+            copy_floats(inputs, entry_address(windows, page, index, layer), windows.entry_size)
 
     # Each state steps through the path's slots, in place.
     scan_layers = states.axis1
     heads = states.axis2
-    key_dim = states.entry_floats // value_dim
+    key_dim = states.entry_size // value_dim
     for task in share_of(run, share, path_count * scan_layers * heads):
         path = paths[task // heads // scan_layers]
         layer = task // heads % scan_layers
@@ -328,8 +336,7 @@ def _apply_slot(
     The two states may have the same address.
     """
     log_decay = floats(slot_address + offsets.log_decay, 1)[0]
-    # `_decay_and_add` takes only a tuple of integers, so the float is passed as its bits.
-    decay_bits = np.float32(np.exp(log_decay)).view(np.int32)
+    decay_bits = bits_of(np.exp(log_decay))
     key = slot_address + offsets.key
     update = slot_address + offsets.update
     _decay_and_add((old_state, new_state, key_dim, value_dim, decay_bits, key, update))

@@ -17,11 +17,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from eagle.backends.cpu.kernels.compiler import FEATURES, FLOAT_BYTES, LANES
+from eagle.backends.cpu.kernels.compiler import FEATURES, FLOAT_BYTES, LANES, helper
 
 Value = Any  # A Value is an LLVM value: a number, a vector or a pointer.
 
@@ -33,6 +34,8 @@ BYTE = ir.IntType(8)
 FLOAT = ir.FloatType()
 FLOATS = ir.VectorType(FLOAT, LANES)
 INTS = ir.VectorType(INT, LANES)
+BYTES = ir.VectorType(BYTE, LANES)
+_ZEROS = FLOATS(None)
 
 VECTOR_BYTES = FLOAT_BYTES * LANES
 # A matrix product computes this many outputs together. One token's sums for them fill two vectors,
@@ -49,6 +52,8 @@ _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
 _LN2_HIGH = 0.693359375  # This is ln 2 cut to a few bits, so that its small multiples are exact.
 _EXP_SERIES_DEGREE = 7
+_LOG_SERIES_DEGREE = 9
+_SQRT_HALF_BITS = 0x3F3504F3  # These are the bits of the float32 sqrt(1/2).
 _EXP_UNDERFLOW = -87  # For x below about this, exp(x) is less than the smallest normal float32.
 
 
@@ -60,6 +65,12 @@ def should_prefetch(tokens: int) -> bool:
     """
     is_amd_with_avx512 = {"sse4a", "avx512f"} <= FEATURES
     return tokens > 1 or not is_amd_with_avx512
+
+
+@helper
+def bits_of(number: np.float32) -> int:
+    """Return a float32's bits, for a `vector_loop` to read with `Vectors.broadcast_bits`."""
+    return np.int64(np.float32(number).view(np.int32))  # type: ignore[return-value]
 
 
 def constant(number: float) -> Value:
@@ -142,16 +153,31 @@ class Vectors:
         """Load a value of the type `kind` from a pointer, which need not be aligned."""
         return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
 
-    def load_first(self, pointer: Value, count: Value) -> Value:
-        """Load up to `count` floats into a vector, and fill its other lanes with zeros."""
-        lane_numbers = INTS(list(range(LANES)))
-        counts = self.broadcast(self.builder.trunc(count, INT))
+    def load_first(self, pointer: Value, count: Value, filling: Value = _ZEROS) -> Value:
+        """Load up to `count` 32-bit numbers into a vector of the same type as `filling`.
+
+        The other lanes are taken from `filling`, which by default is float zeros.
+        """
+        kind = filling.type
+        counts = self.broadcast(self.builder.trunc(count, INT), kind.count)
+        lane_numbers = counts.type(list(range(kind.count)))
         is_loaded = self.builder.icmp_signed("<", lane_numbers, counts)
 
-        vector_pointer = self.builder.bitcast(pointer, FLOATS.as_pointer())
+        vector_pointer = self.builder.bitcast(pointer, kind.as_pointer())
         alignment = INT(FLOAT_BYTES)
-        arguments = [vector_pointer, alignment, is_loaded, FLOATS(None)]
-        return self.call(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, arguments)
+        arguments = [vector_pointer, alignment, is_loaded, filling]
+        name = f"llvm.masked.load.v{kind.count}{kind.element.intrinsic_name}.p0"
+        return self.call(name, kind, arguments)
+
+    def load_first_bfloat16(self, pointer: Value, count: Value) -> Value:
+        """Do what `load_first` does for bfloat16 numbers, and widen them. `count` must be even."""
+        # AVX2 can mask only whole 32-bit words, so the numbers are loaded in pairs.
+        pair_count = self.builder.ashr(count, INDEX(1))
+        pairs = self.load_first(pointer, pair_count, filling=ir.VectorType(INT, LANES // 2)(None))
+        numbers = self.builder.bitcast(pairs, ir.VectorType(SHORT, LANES))
+        # A bfloat16 is the high half of a float32.
+        bits = self.builder.shl(self.builder.zext(numbers, INTS), int_constant(16))
+        return self.builder.bitcast(bits, FLOATS)
 
     def load_bfloat16_halves(self, pointer: Value) -> list[Value]:
         """Load PANEL_WIDTH bfloat16 numbers as two vectors of float32.
@@ -172,11 +198,11 @@ class Vectors:
         """Ask the CPU to fetch a cache line. An invalid address does no harm."""
         self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_READING, _INTO_L2, _AS_DATA])
 
-    def broadcast(self, number: Value) -> Value:
+    def broadcast(self, number: Value, lanes: int = LANES) -> Value:
         """Return a vector that has `number` in every lane."""
-        zeros = ir.VectorType(number.type, LANES)(None)
+        zeros = ir.VectorType(number.type, lanes)(None)
         in_first_lane = self.builder.insert_element(zeros, number, INT(0))
-        return self.shuffle(in_first_lane, in_first_lane, [0] * LANES)
+        return self.shuffle(in_first_lane, in_first_lane, [0] * lanes)
 
     def broadcast_bits(self, bits: Value) -> Value:
         """Reinterpret the integer `bits` as a float32, and return a vector with it in every lane.
@@ -194,31 +220,40 @@ class Vectors:
         lane_numbers = ir.VectorType(INT, len(lanes))(list(lanes))
         return self.builder.shuffle_vector(first, second, lane_numbers)
 
-    def transposed(self, rows: Sequence[Value]) -> list[Value]:
-        """Transpose a square matrix of LANES vectors.
+    def sum_of_each(self, rows: Sequence[Value]) -> Value:
+        """Take LANES vectors, and return a vector whose lane i is the sum of vector i's lanes.
 
-        Transposing swaps each element's row index with its lane index. Each turn of the `while`
-        loop swaps one bit of those two indices. It does so by exchanging lanes between each pair of
-        rows whose indices differ only in that bit.
+        Each turn of the `while` loop halves the number of vectors. It adds the lanes whose indices
+        differ only in one bit, and packs the results for two vectors into one. Every vector's lanes
+        are added in the same order, so a sum does not depend on the vector's place in `rows`.
         """
-        rows = list(rows)
-        bit = 1
-        while bit < LANES:
-            # These lists say where each lane of the two new rows comes from. The number i means
-            # lane i of `upper`, and LANES + i means lane i of `lower`.
-            sources_for_upper = [
-                (LANES + lane - bit) if (lane & bit) else lane for lane in range(LANES)
-            ]
-            sources_for_lower = [source + bit for source in sources_for_upper]
-            for row in range(LANES):
-                if row & bit:
-                    continue
-                upper = rows[row]
-                lower = rows[row + bit]
-                rows[row] = self.shuffle(upper, lower, sources_for_upper)
-                rows[row + bit] = self.shuffle(upper, lower, sources_for_lower)
-            bit *= 2
-        return rows
+        bit = LANES // 2
+        while bit:
+            # In these lists, the number i means lane i of the first vector of a pair, and LANES + i
+            # means lane i of the second.
+            own_lanes = [LANES + lane if lane & bit else lane for lane in range(LANES)]
+            partner_lanes = [lane ^ bit for lane in own_lanes]
+            merged = []
+            for first, second in zip(rows[:bit], rows[bit:], strict=True):
+                own = self.shuffle(first, second, own_lanes)
+                partner = self.shuffle(first, second, partner_lanes)
+                merged.append(self.builder.fadd(own, partner))
+            rows = merged
+            bit //= 2
+        return rows[0]
+
+    def larger(self, first: Value, second: Value) -> Value:
+        """Return the larger float of each lane. If either is NaN, the result is `second`."""
+        return self.builder.select(self.builder.fcmp_ordered(">", first, second), first, second)
+
+    def maximum(self, vector: Value) -> Value:
+        """Return a vector that has the largest of `vector`'s floats in every lane."""
+        bit = LANES // 2
+        while bit:
+            partners = self.shuffle(vector, vector, [lane ^ bit for lane in range(LANES)])
+            vector = self.larger(vector, partners)
+            bit //= 2
+        return vector
 
     def variable(self, initial: Value) -> Value:
         """Return a variable for `builder.load` and `builder.store`. LLVM puts it in a register."""
@@ -260,13 +295,39 @@ class Vectors:
         underflows = builder.fcmp_ordered("<", x, constant(_EXP_UNDERFLOW))
         return builder.select(underflows, constant(0), builder.fmul(series, power_of_two))
 
-    def pinned(self, value: Value) -> Value:
-        """Return the x86 vector `value`, and keep LLVM from moving arithmetic across this point.
+    def log(self, x: Value) -> Value:
+        """Return log(x), for a positive x that is a normal float32.
 
-        This emits an empty piece of inline assembly that claims to rewrite the vector's register.
+        With x = 2**n * m, log(x) is n ln 2 + log(m). n is chosen so that m lies near 1. With
+        s = (m - 1) / (m + 1), log(m) is then the short series 2 * (s + s**3 / 3 + s**5 / 5 + ...).
         """
+        builder = self.builder
+        # Subtracting the bits of sqrt(1/2) leaves n in the exponent field, for the m that lies
+        # between sqrt(1/2) and sqrt(2).
+        bits = builder.bitcast(x, INTS)
+        offset_bits = builder.sub(bits, int_constant(_SQRT_HALF_BITS))
+        n = builder.ashr(offset_bits, int_constant(_MANTISSA_BITS))
+        m_bits = builder.sub(bits, builder.shl(n, int_constant(_MANTISSA_BITS)))
+        m = builder.bitcast(m_bits, FLOATS)
+
+        s = builder.fdiv(builder.fsub(m, constant(1)), builder.fadd(m, constant(1)))
+        s_squared = builder.fmul(s, s)
+        series = constant(2 / _LOG_SERIES_DEGREE)
+        for power in reversed(range(1, _LOG_SERIES_DEGREE, 2)):
+            series = self.multiply_add(series, s_squared, constant(2 / power))
+        log_m = builder.fmul(series, s)
+        return self.multiply_add(builder.sitofp(n, FLOATS), constant(math.log(2)), log_m)
+
+    def pinned(self, value: Value) -> Value:
+        """Return the vector `value`, and on x86 keep LLVM from moving arithmetic across this point.
+
+        LLVM may reorder a loop's arithmetic so that it needs more registers than the CPU has. To
+        prevent that, this emits an empty piece of assembly that claims to rewrite the vector.
+        """
+        if "avx2" not in FEATURES:
+            return value
         function_type = ir.FunctionType(value.type, [value.type])
-        return self.builder.asm(function_type, "", "=x,0", [value], side_effect=True)
+        return self.builder.asm(function_type, "", "=v,0", [value], side_effect=True)
 
     def call(self, name: str, result_type: Any, arguments: Sequence[Value]) -> Value:
         """Call one of LLVM's intrinsics, or a function of the C library, by its name."""
@@ -313,15 +374,12 @@ class Vectors:
         max_rows: int,
         sums: Value,
         stride: Value | int = PANEL_ROW_BYTES,
-        *,
-        starts_at_zero: bool = False,
     ) -> Iterator[list[list[Value]]]:
         """Keep the floats [rows, PANEL_WIDTH] at `sums` in registers during the body of a `for`.
 
         A row of PANEL_WIDTH floats fills two vectors, so the body gets two variables for each row.
-        The variables are loaded from `sums` before the body, or zeroed if `starts_at_zero`. They
-        are stored to `sums` after it. The body is emitted once for each possible value of `rows`,
-        from 1 to `max_rows`.
+        The variables are loaded from `sums` before the body, and are stored there after it. The
+        body is emitted once for each possible value of `rows`, from 1 to `max_rows`.
         """
         for row_count in self.cases(rows, max_rows):
             pointers = []
@@ -329,12 +387,7 @@ class Vectors:
                 for half in (0, 1):
                     pointers.append(self.at(self.at(sums, row, stride), half, VECTOR_BYTES))
 
-            zeros = FLOATS(None)
-            totals = []
-            for pointer in pointers:
-                initial = zeros if starts_at_zero else self.load(pointer)
-                totals.append(self.variable(initial))
-
+            totals = [self.variable(self.load(pointer)) for pointer in pointers]
             yield [totals[2 * row : 2 * row + 2] for row in range(row_count)]
 
             for pointer, total in zip(pointers, totals, strict=True):

@@ -10,6 +10,7 @@ remaining operations, for which torch's table fails in one of these ways:
 - It leads to an operation that a program lacks, as `softmax` leads to `amax` and `clamp` to
   `isnan`.
 - It adds work for every token, as for `addcmul`, `relu` and GELU's approximation.
+- It imports torch's compiler, which would slow the start of every run, as for `mean` and `silu`.
 """
 
 import math
@@ -30,9 +31,7 @@ _TORCH_DECOMPOSITIONS = get_decompositions(
         aten.clamp_max,
         aten.clamp_min,
         aten.masked_fill,
-        aten.mean,
         aten.rsub,
-        aten.silu,
         aten.softplus,
         aten.stack,
         aten.zero,
@@ -142,6 +141,11 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return weights / weights.sum(dim, keepdim=True)
 
 
+def _mean(x: Tensor, dims: Sequence[int] = (), keepdim: bool = False, **_: Any) -> Tensor:
+    total = x.sum(list(dims), keepdim)
+    return total / (x.numel() // total.numel())
+
+
 def _rms_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -220,6 +224,7 @@ _OWN_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "index_put": _index_put,
     "layer_norm": _layer_norm,
     "le": lambda x, y: ~(x > y),
+    "mean": _mean,
     "ne": lambda x, y: ~(x == y),
     "neg": lambda x: x * -1,
     "pow": _pow,
@@ -228,5 +233,6 @@ _OWN_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "rms_norm": _rms_norm,
     "roll": _roll,
     "rsqrt": lambda x: _reciprocal(x.sqrt()),
+    "silu": lambda x: x * x.sigmoid(),
     "tanh": lambda x: 2 * (2 * x).sigmoid() - 1,
 }

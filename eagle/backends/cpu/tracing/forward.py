@@ -6,23 +6,24 @@ call the `TracedForward` for attention and recurrence, where a token reads other
 *steps*. `run_over` runs that program on real tokens and a real cache.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from eagle.backends.cpu.kernels import copies, recurrent
-from eagle.backends.cpu.kernels.attention import attend
+from eagle.backends.cpu.kernels.attention import attend, merge_segments, workspace_floats
 from eagle.backends.cpu.kernels.block import describe_block
 from eagle.backends.cpu.kernels.matmul import Product
+from eagle.backends.cpu.kernels.picking import PICKS_WIDTH
 from eagle.backends.cpu.kernels.program import Buffer, Program
 from eagle.backends.cpu.tracing.lowering import lower
 from eagle.backends.cpu.tracing.trace import Trace
 from eagle.errors import Unsupported, require
 from eagle.nn.cache import AttentionLayers, CachedAttention
-from eagle.nn.linear import PackedLinear
+from eagle.nn.linear import product_observer
 
 
 class TracedForward:
@@ -32,8 +33,7 @@ class TracedForward:
     real work. They return zeros of the right shape, so that the model can go on.
     """
 
-    def __init__(self, model: nn.Module, layers: AttentionLayers) -> None:
-        self._model = model
+    def __init__(self, layers: AttentionLayers) -> None:
         self._layers = layers
         self._trace = Trace()
         self._programs: dict[Hashable, Program] = {}
@@ -48,11 +48,12 @@ class TracedForward:
         """Record what is computed from `source`, which is one token's input to a program."""
         self._trace.track(source)
         self._source = source
-        with ExitStack() as hooks, torch.inference_mode(), self._trace:
-            for module in self._model.modules():
-                if isinstance(module, PackedLinear):
-                    hooks.enter_context(module.register_forward_hook(self._record_product))
-            yield
+        observing = product_observer.set(self._record_product)
+        try:
+            with torch.inference_mode(), self._trace:
+                yield
+        finally:
+            product_observer.reset(observing)
 
     def as_ids(self, tensor: Tensor) -> Tensor:
         """Turn a program's input [..., 1], which is always float32, into token ids [...]."""
@@ -111,7 +112,8 @@ class TracedForward:
 
         def add_steps(program: Program, source: Buffer, target: Buffer) -> None:
             program.add(copies.store_keys_and_values(), source, tensor_index, plane, heads)
-            program.add(attend(), source, target, tensor_index, plane, heads, window, sinks)
+            for step in (attend(), merge_segments()):
+                program.add(step, source, target, tensor_index, plane, heads, window, sinks)
 
         inputs = torch.cat([query, key, value], 1)
         return self._trace.record_call(add_steps, inputs, torch.zeros(query.shape))
@@ -163,14 +165,17 @@ class TracedForward:
         inputs = torch.cat([part.flatten() for part in parts])
         return self._trace.record_call(add_steps, inputs, torch.zeros(value.shape))
 
-    def _record_product(self, module: Any, inputs: Sequence[Tensor], result: Tensor) -> None:
+    def pick(self, picker: Any, logits: Tensor) -> Tensor:
+        """Record that a `CpuPicker` finds the best tokens among `logits`, and return the picks."""
+        return self._trace.record_call(picker.add_to, logits, torch.zeros(1, 1, PICKS_WIDTH))
+
+    def _record_product(self, product: Any, inputs: Tensor, result: Tensor) -> None:
         """Record a `PackedLinear`'s call, which the trace cannot see because it bypasses torch."""
-        product = module.product
         # The product must have a compiled kernel. Its input must be a single token's vector, so a
         # model that inserts extra tokens besides the traced token is refused.
-        is_supported = isinstance(product, Product) and inputs[0].numel() == product.inputs
+        is_supported = isinstance(product, Product) and inputs.numel() == product.inputs
         require(is_supported, "one of its products is not compiled, or adds tokens", Unsupported)
-        self._trace.record_call(add_steps=product.add_to, source=inputs[0], result=result)
+        self._trace.record_call(add_steps=product.add_to, source=inputs, result=result)
 
 
 def run_over(program: Program, inputs: Tensor, cached: CachedAttention) -> Tensor:
@@ -197,4 +202,5 @@ def run_over(program: Program, inputs: Tensor, cached: CachedAttention) -> Tenso
         states=state_pages,
         tensors=cached.cache.tensors,
     )
-    return program.run(inputs, context)
+    max_head_dim = max((head_dim for _, head_dim in cached.cache.layers.planes), default=0)
+    return program.run(inputs, context, workspace_floats(layout.table.shape[1], max_head_dim))

@@ -93,6 +93,11 @@ class Trace(TorchDispatchMode):
         self.records: list[Record] = []
         self._memories_by_address: dict[int, Memory] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Keep torch from importing its compiler, only to hide `__torch_dispatch__` from it."""
+        return False
+
     def track(self, tensor: Tensor) -> Memory:
         """Note that a tensor depends on the token, and return its memory."""
         address = tensor.untyped_storage().data_ptr()
