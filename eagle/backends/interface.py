@@ -9,7 +9,7 @@ one program.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -229,6 +229,10 @@ class Backend(ABC):
     @abstractmethod
     def new_training_attention(self) -> RangeAttention:
         """Return the attention for one training run. It may compile itself at its first use."""
+
+    def training_products(self) -> AbstractContextManager[object]:
+        """Return a context in which a training step's float32 matrix products run fastest."""
+        return nullcontext()
 
     def is_compiled(self, attention: RangeAttention) -> bool:
         """Return whether a training `attention` has run a compiled kernel in every call so far."""

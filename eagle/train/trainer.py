@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NoReturn
@@ -81,7 +82,11 @@ class Trainer:
         self._request_features(self.step + 1)
 
         learning_rate = self._schedule(self.step)
-        with on_out_of_memory(_OUT_OF_MEMORY_ADVICE):
+        setup = self._setup
+        products = (
+            nullcontext() if setup.settings.bf16 else setup.models.backend.training_products()
+        )
+        with on_out_of_memory(_OUT_OF_MEMORY_ADVICE), products:
             batch_metrics = self._optimizer.step(self.batches(passes), learning_rate)
             metrics = Metrics.add_up(batch_metrics, self._optimizer.all_reduce)
         self.step += 1

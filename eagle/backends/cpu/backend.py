@@ -1,5 +1,6 @@
 """The back end that runs float32 models on packed weights and compiled programs."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from eagle.backends.cpu import linear
 from eagle.backends.cpu.experts import ExpertProjection
+from eagle.backends.cpu.training_products import OneDnnProducts, is_onednn_faster
 from eagle.backends.interface import FastPath, Tracer, TunableDecoder
 from eagle.backends.reference.backend import ReferenceBackend
 from eagle.core.picking import Picker
@@ -64,6 +66,9 @@ class CpuBackend(ReferenceBackend):
         from eagle.backends.cpu.kernels.picking import CpuPicker
 
         return CpuPicker(width, ids)
+
+    def training_products(self) -> AbstractContextManager[object]:
+        return OneDnnProducts() if is_onednn_faster() else nullcontext()
 
     def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
         paths = []

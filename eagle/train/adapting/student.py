@@ -102,13 +102,13 @@ class Student:
             batch = self._batcher.batch(
                 samples,
                 [example.features for example in examples],
-                scale=self._batcher.loss_scale_for(
-                    samples
-                ),  # This makes the loss a mean over tokens.
+                # This scale makes the loss a mean over tokens.
+                scale=self._batcher.loss_scale_for(samples),
                 vocabulary=vocabulary.sample(_SETTINGS.loss_vocab_size, samples, seed),
                 seed=seed,
             )
-            self._optimizer.step([batch], self._peak_learning_rate * (1 - step / num_steps))
+            with self._models.backend.training_products():
+                self._optimizer.step([batch], self._peak_learning_rate * (1 - step / num_steps))
 
     def files(self) -> HeadFiles:
         """Return the head as it would be saved, with its weights rounded to 16 bits."""
