@@ -1,235 +1,221 @@
-"""Time speculation against our plain decoding on a CPU, interleaved
-(docs/reference/performance.md).
+"""Time speculation against our own plain decoding on a CPU, interleaved.
 
-python benchmarks/decoding.py default    # or rows, long, precisions, busy or mechanisms
+    python benchmarks/decoding.py default    # or rows, long, large, busy or mechanisms
+
+docs/reference/performance.md describes each part, and holds its results.
 """
 
 import argparse
-import math
-import random
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import torch
+from racing import (
+    LARGE_TARGET,
+    NEW_TOKENS,
+    Arm,
+    Prompts,
+    Result,
+    news_tokens,
+    one_at_a_time,
+    our_arm,
+    our_method,
+    print_speedup_header,
+    print_speedups,
+    race,
+    standard_prompts,
+)
 
-from eagle.builder.method import Method
-from eagle.core.records import Generation
-from eagle.core.tensors import zeros_in_huge_pages
 from eagle.core.threads import Cores
 from eagle.drafters.lookup import LookupDrafter, LookupDrafting
-from eagle.evaluation.analysis.bootstrap import interval, resample
-from eagle.evaluation.analysis.metrics import Totals, pool
+from eagle.evaluation.analysis.metrics import Totals
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
-from eagle.evaluation.report.formatting import format_with_interval
 from eagle.heads.kind import HeadKind
 from eagle.heads.saving import save_head
 from eagle.models.loaded import Models
-from eagle.nn.checkpoint import Checkpoint
-from eagle.nn.hub import locate
-from eagle.options import DEFAULT_TARGET, DraftOptions, Precision, SamplingOptions, TargetOptions
+from eagle.options import DEFAULT_TARGET, TargetOptions
 from eagle.tree.auto import by_cost
 from eagle.tree.auto.calibration import Calibration
 from eagle.tree.auto.pacer import Pacer
 
-NEW_TOKENS, CONTEXT = 128, 4000
-LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-Prompts = Sequence[Sequence[int]]
+LONG_CONTEXT = 4000
 
 
-@dataclass
-class Arm:
-    method: Method
-    setting: Callable[[], AbstractContextManager[Any]] = nullcontext
-    engine: Any = None  # If it is set, its prefixes are kept, and only the rounds are timed.
-
-    def run(self, prompts: Prompts, tokens: int = NEW_TOKENS) -> tuple[list[Generation], Totals]:
-        requests = [self.method.request(each, max_new_tokens=tokens) for each in prompts]
-        with self.setting():
-            started = time.perf_counter()
-            answers = (self.engine or self.method.new_engine()).generate(requests)
-            seconds = time.perf_counter() - started
-        totals = pool(Totals.of(each, 0) for each in answers)
-        if self.engine:
-            seconds = sum(each.round_time for answer in answers for each in answer.rounds)
-        count = totals.round_tokens if self.engine else totals.new_tokens
-        return answers, Totals(count, seconds, totals.rounds, totals.round_tokens)
+def load(base_model_path: str = DEFAULT_TARGET, **options: Any) -> Models:
+    return Models(TargetOptions(base_model_path, device="cpu", **options))
 
 
-def arm(models: Models, temperature: float = 0, **draft: Any) -> Arm:
-    return Arm(Method(models, DraftOptions(**draft), SamplingOptions(temperature=temperature)))
+def plain_and_default(models: Models, temperature: float = 0) -> dict[str, Arm]:
+    return {
+        "plain": our_arm(models, temperature, drafter="none"),
+        "the default": our_arm(models, temperature),
+    }
 
 
-def race(title: str, arms: dict[str, Arm], batches: Sequence[Prompts]) -> list[Totals]:
-    """Print a row for each arm. The first one is the base, and its totals are returned."""
-    names, results = list(arms), {name: list[Any]() for name in arms}
-    for each in arms.values():
-        each.run(batches[0], 8)
-    shuffle = random.Random(0).sample
-    for batch in batches:
-        for name in shuffle(names, len(names)):
-            results[name].append(arms[name].run(batch))
-    wanted, base = zip(*results[names[0]], strict=True)
-    for name, own in results.items():
-        answers, tallies = zip(*own, strict=True)
-        pairs = [
-            pair for both in zip(answers, wanted, strict=True) for pair in zip(*both, strict=True)
-        ]
-        same, whole = sum(a.tokens == b.tokens for a, b in pairs), pool(tallies)
-        drawn = resample(tallies, base)
-        ratio = format_with_interval(
-            whole.speedup(pool(base)), interval(drawn[0].speedup(drawn[1]))
-        )
-        median = statistics.median(a.speedup(b) for a, b in zip(tallies, base, strict=True))
-        cells = f"{ratio} {median:.2f} | {same} of {len(pairs)}" if name != names[0] else "|"
-        speed = f"{whole.tokens_per_second:.1f} | {whole.tau:.2f}"
-        print(f"| {title}{name} | {speed} | {cells} |", flush=True)
-    return list(base)
+def with_patch(arm: Arm, owner: object, attribute: str, value: object) -> Arm:
+    """Return an arm that runs with an attribute of `owner` replaced."""
 
+    def answer(prompts: Prompts, max_new_tokens: int) -> Result:
+        with patch.object(owner, attribute, value):
+            return arm(prompts, max_new_tokens)
 
-def asked(models: Models, name: str, step: int) -> Prompts:
-    questions = read_questions(QuestionOptions(name, question_step=step))
-    return [models.target.chat.prompt(each.script.history([])) for each in questions]
-
-
-def standard(models: Models) -> list[Prompts]:
-    return [[prompt] for prompt in asked(models, "mt_bench", 5)]
+    return answer
 
 
 @contextmanager
-def untrained_head(models: Models) -> Iterator[dict[str, str]]:
+def untrained_head(models: Models) -> Iterator[dict[str, Any]]:
+    """Write a head with random weights, and yield the options that draft with it alone."""
     with tempfile.TemporaryDirectory() as folder:
         kind = HeadKind.named("eagle1")
         fields = kind.new_fields(models.target.shape)
-        head = kind.cls(kind.parse_config(fields, ""))
+        head = kind.cls(kind.parse_config(fields, "the untrained head"))
         save_head(Path(folder), kind, head, fields, provenance={})
         yield {"drafter": "eagle", "ea_model_path": folder}
 
 
-def default(models: Models) -> None:
-    with untrained_head(models) as useless:
-        arms = {"plain": arm(models, drafter="none"), "**the default**": arm(models)}
-        race("", arms | {"an untrained head alone": arm(models, 0, **useless)}, standard(models))
-    arms = {"plain": arm(models, 1, drafter="none"), "the default": arm(models, 1)}
-    race("temperature 1: ", arms, standard(models))
+def default() -> None:
+    models = load()
+    batches = one_at_a_time(standard_prompts(models))
+    with untrained_head(models) as useless_drafter:
+        arms = plain_and_default(models)
+        arms["an untrained head alone"] = our_arm(models, **useless_drafter)
+        print_speedups(race(arms, batches))
+    print_speedups(race(plain_and_default(models, temperature=1), batches), "temperature 1: ")
+    print_speedups(race(plain_and_default(load(quantize="int8")), batches), "int8: ")
 
 
-def rows(models: Models) -> None:
-    prompts = asked(models, "mt_bench", 5)
-    for count, repeats in ((4, 3), (16, 10)):
-        batches = [prompts[start : start + count] for start in range(0, len(prompts), count)]
-        arms = {"plain": arm(models, drafter="none"), "the default": arm(models)}
-        race(f"{count} rows: ", arms, batches * repeats)
+def rows() -> None:
+    models = load()
+    prompts = standard_prompts(models)
+    for batch_size, repeats in ((4, 3), (16, 10)):
+        starts = range(0, len(prompts), batch_size)
+        batches = [prompts[start : start + batch_size] for start in starts]
+        print_speedups(race(plain_and_default(models), batches * repeats), f"{batch_size} rows: ")
 
 
-def long(models: Models) -> None:
-    """Each question follows the same news articles."""
-    chat, shape = models.target.chat, models.target.shape
-    articles = read_questions(QuestionOptions("spec_bench"))
-    news = "\n\n".join(
-        [each.turns[0] for each in articles if each.category == "summarization"][:12]
-    )
-    context = chat.decode(chat.encode(news.replace("Summarize: ", ""))[:CONTEXT])
-    texts = (each.turns[0] for each in read_questions(QuestionOptions("mt_bench", question_step=5)))
-    batches = [
-        [chat.prompt([{"role": "user", "content": f"{context}\n\n{each}"}])] for each in texts
-    ]
-    arms = {"plain": arm(models, drafter="none"), "the default": arm(models)}
-    arms["the default with `--head-window 0`"] = arm(models, head_window=0)
-    weights = 2 * sum(
-        math.prod(each) for each in Checkpoint(locate(DEFAULT_TARGET)).shapes.values()
-    )
-    cache = 8 * shape.layers * shape.kv_heads * shape.head_dim * len(batches[0][0])
-    memory, reads = zeros_in_huge_pages(weights + cache).view(torch.float32).fill_(1), list[float]()
+def rounds_only_arm(models: Models, **draft_options: Any) -> Arm:
+    """Return an arm that times only its rounds. It keeps its engine, which reuses the context."""
+    method = our_method(models, **draft_options)
+    engine = method.new_engine()
 
-    def after_reading() -> AbstractContextManager[Any]:
-        for _ in range(5):
-            started = time.perf_counter()
-            memory.sum()
-            reads.append(time.perf_counter() - started)
-        return nullcontext()
+    def answer(prompts: Prompts, max_new_tokens: int) -> Result:
+        (generation,) = engine.generate(method.requests(prompts, max_new_tokens=max_new_tokens))
+        tokens = sum(round_.accept_length for round_ in generation.rounds)
+        seconds = sum(round_.round_time for round_ in generation.rounds)
+        return Result([generation.tokens], Totals(tokens, seconds, len(generation.rounds), tokens))
 
-    arms = {name: replace(each, engine=each.method.new_engine()) for name, each in arms.items()}
-    arms["plain"].setting = after_reading
-    step = 1 / pool(race("", arms, batches)).tokens_per_second
-    floors = step / statistics.fmean(reads)
-    print(f"\nA plain step takes {floors:.2f} times as long as reading the weights and the cache.")
+    return answer
 
 
-def precisions(models: Models) -> None:
-    kinds: tuple[Precision, ...] = ("none", "int8", "int4")
-    for kind in kinds:
-        large = Models(TargetOptions(LARGE, device="cpu", quantize=kind))
-        arms = {
-            "plain": arm(large, drafter="none"),
-            "drafted": arm(large, drafter_path=DEFAULT_TARGET),
-        }
-        race(f"{'unquantized' if kind == 'none' else kind}: ", arms, standard(large))
+def long() -> None:
+    """Put the same news articles before each question."""
+    models = load()
+    chat = models.target.chat
+    context = chat.decode(news_tokens(models)[:LONG_CONTEXT])
+    prompts = []
+    for question in read_questions(QuestionOptions("mt_bench", question_step=5)):
+        message = {"role": "user", "content": f"{context}\n\n{question.turns[0]}"}
+        prompts.append(chat.prompt([message]))
+
+    narrow_models = load(cache_dtype="bfloat16")
+    arms = {
+        "plain": rounds_only_arm(models, drafter="none"),
+        "the default": rounds_only_arm(models),
+        "the default with `--head-window 0`": rounds_only_arm(models, head_window=0),
+        "plain with `--cache-dtype bfloat16`": rounds_only_arm(narrow_models, drafter="none"),
+        "the default with `--cache-dtype bfloat16`": rounds_only_arm(narrow_models),
+    }
+    print_speedups(race(arms, one_at_a_time(prompts)))
 
 
-def busy(models: Models) -> None:
-    arms, cores = {}, models.cores
-    for name, threads in {"one thread": 1, "two threads": 2, "the default threads": None}.items():
-        own = Cores(threads) if threads else cores
-        arms[name] = replace(arm(models), setting=partial(patch.object, models, "cores", own))
+def large() -> None:
+    models = load(LARGE_TARGET)
+    arms = {
+        "plain": our_arm(models, drafter="none"),
+        "drafted": our_arm(models, drafter_path=DEFAULT_TARGET),
+    }
+    print_speedups(race(arms, one_at_a_time(standard_prompts(models))))
+
+
+def busy() -> None:
+    models = load()
+    arms = {
+        "one thread": with_patch(our_arm(models), models, "cores", Cores(1)),
+        "two threads": with_patch(our_arm(models), models, "cores", Cores(2)),
+        "the default threads": our_arm(models),
+    }
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
         try:
-            race("", arms, standard(models))
+            print_speedups(race(arms, one_at_a_time(standard_prompts(models))))
         finally:
             neighbour.kill()
 
 
-def mechanisms(models: Models) -> None:
-    """This chooses what to keep, so it takes questions that are in no benchmark."""
+def demo_prompts(models: Models) -> Prompts:
+    """Return the prompts of both turns of each demo question. They are in no benchmark."""
+    chat = models.target.chat
+    scripts = [question.script for question in read_questions(QuestionOptions("demo"))]
+    first_prompts = [chat.prompt(script.history([])) for script in scripts]
+    first_answers = our_arm(models)(first_prompts, NEW_TOKENS).tokens
 
-    def changed(owner: object, name: str, value: object, **draft: Any) -> Arm:
-        return replace(arm(models, **draft), setting=partial(patch.object, owner, name, value))
+    prompts = []
+    for script, first_prompt, answer in zip(scripts, first_prompts, first_answers, strict=True):
+        second_prompt = chat.prompt(script.history([chat.decode(answer[:-1])]))
+        prompts += [first_prompt, second_prompt]
+    return prompts
 
-    def nothing(*_: object, **__: object) -> None:
-        pass
 
-    chat, questions = models.target.chat, read_questions(QuestionOptions("demo"))
-    first = arm(models).run([chat.prompt(each.script.history([])) for each in questions])[0]
-    answers = [chat.decode(each.tokens[:-1]) for each in first]
-    pairs = zip(questions, answers, strict=True)
-    histories = [each.script.history(texts) for each, text in pairs for texts in ([], [text])]
-    batches = [[chat.prompt(each)] for each in histories]
+def do_nothing(*_: object, **__: object) -> None:
+    pass
+
+
+def mechanisms() -> None:
+    """Turn off one mechanism of the automatic tree at a time."""
+    models = load()
+    batches = one_at_a_time(demo_prompts(models))
     arms = {
-        "the default": arm(models),
-        "no lookup": arm(models, drafter="eagle"),
-        "recycled tokens too": changed(LookupDrafter, "beside_a_model", lambda self: self),
-        "no calibration": changed(Calibration, "learn", nothing),
-        "lookup is not always asked": changed(by_cost, "_CHEAP_LEVEL_STEPS", 0),
+        "the default": our_arm(models),
+        "no lookup": our_arm(models, drafter="eagle"),
+        "recycled tokens too": with_patch(
+            our_arm(models), LookupDrafter, "beside_a_model", lambda drafter: drafter
+        ),
+        "no calibration": with_patch(our_arm(models), Calibration, "learn", do_nothing),
+        "lookup is not always asked": with_patch(our_arm(models), by_cost, "_CHEAP_LEVEL_STEPS", 0),
     }
-    race("", arms, batches * 4)
-    arms = {"as it is": arm(models, drafter="lookup")}
-    arms["no recycled tokens"] = changed(LookupDrafting, "_recycle", nothing, drafter="lookup")
-    arms["not always asked"] = changed(by_cost, "_CHEAP_LEVEL_STEPS", 0, drafter="lookup")
-    race("lookup alone: ", arms, batches * 2)
-    with untrained_head(models) as useless:
-        arms = {"as it is": arm(models, 0, **useless)}
-        arms["no rests"] = changed(Pacer, "record_round", nothing, **useless)
-        race("an untrained head: ", arms, batches * 2)
+    print_speedups(race(arms, batches * 4))
+
+    lookup = partial(our_arm, models, drafter="lookup")
+    arms = {
+        "as it is": lookup(),
+        "no recycled tokens": with_patch(lookup(), LookupDrafting, "_recycle", do_nothing),
+        "not always asked": with_patch(lookup(), by_cost, "_CHEAP_LEVEL_STEPS", 0),
+    }
+    print_speedups(race(arms, batches * 2), "lookup alone: ")
+
+    with untrained_head(models) as useless_drafter:
+        useless = partial(our_arm, models, **useless_drafter)
+        arms = {
+            "as it is": useless(),
+            "no rests": with_patch(useless(), Pacer, "record_round", do_nothing),
+        }
+        print_speedups(race(arms, batches * 2), "an untrained head: ")
 
 
-PARTS = {each.__name__: each for each in (default, rows, long, precisions, busy, mechanisms)}
+PARTS = {part.__name__: part for part in (default, rows, long, large, busy, mechanisms)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
     part = PARTS[parser.parse_args().part]
-    print("| | Tokens/s | tau | Speedup over the baseline | Same ids |\n|---|---|---|---|---|")
-    part(Models(TargetOptions(device="cpu")))
+    print_speedup_header()
+    part()
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ from eagle.options import (
 )
 
 PROMPT = list(range(1000, 1128))
+CONTEXT = 1024
 STEPS = 16  # One timing of our decoding covers this many steps. The slower timers take fewer.
 TURNS = 7  # Each timer is read this many times, after one reading that warms up.
 SHAPES: dict[str, dict[str, Any]] = {
@@ -195,7 +196,7 @@ def report(timers: dict[str, Timer]) -> None:
     print()
 
 
-def time_hybrid(folder: Path, llama_cpp: Path | None) -> None:
+def time_hybrid(folder: Path, llama_cpp: Path | None, ik_llama_cpp: Path | None) -> None:
     model = with_mtp_head(random_model("qwen3.5-0.8b", folder))
     gguf_types = {"none": "f16", "int4": "q4_0"}
     for precision, gguf_type in gguf_types.items():
@@ -211,8 +212,14 @@ def time_hybrid(folder: Path, llama_cpp: Path | None) -> None:
                 timers["transformers, float32"] = transformers_step_timer(model)
             if llama_cpp:
                 checkout = LlamaCheckout(llama_cpp, folder)
-                server = stack.enter_context(checkout.serve(checkout.gguf(model, gguf_type), 1024))
-                timers[f"llama.cpp, {gguf_type}"] = partial(llama_cpp_step_seconds, server)
+                gguf_file = checkout.gguf(model, gguf_type)
+                servers = {"llama.cpp": checkout.serve(gguf_file, CONTEXT)}
+                if ik_llama_cpp:
+                    fork = LlamaCheckout(ik_llama_cpp, folder)
+                    servers["ik_llama.cpp"] = fork.serve(gguf_file, CONTEXT, "--run-time-repack")
+                for name, serving in servers.items():
+                    server = stack.enter_context(serving)
+                    timers[f"{name}, {gguf_type}"] = partial(llama_cpp_step_seconds, server)
             report(timers)
 
 
@@ -271,11 +278,12 @@ def main() -> None:
     parser.add_argument("part", choices=["hybrid", "experts", "memory", "peak", "backends"])
     parser.add_argument("path", type=Path, help="Where the random models are kept, or a model.")
     parser.add_argument("--llama-cpp", type=Path, help="A checkout that has been built.")
+    parser.add_argument("--ik-llama-cpp", type=Path, help="The same for its fork, ik_llama.cpp.")
     parser.add_argument("--quantize", default="none", help="The precision for `peak`.")
     options = parser.parse_args()
 
     if options.part == "hybrid":
-        time_hybrid(options.path, options.llama_cpp)
+        time_hybrid(options.path, options.llama_cpp, options.ik_llama_cpp)
     elif options.part == "experts":
         time_experts(options.path)
     elif options.part == "backends":

@@ -62,7 +62,11 @@ class ModelLoader(DrafterLoader):
 
         # `is_probed` marks a model that runs on transformers' own code. Only loading such a model
         # shows whether it can be quantized, so it is quantized only if the user asks.
-        fastest: Precision | None = None if self.model.is_probed else "int8"
+        fastest: Precision | None = None
+        if not self.model.is_probed:
+            # int4 drafts sooner than int8 but guesses worse. That pays only for a target whose own
+            # step is short, as it is in int4.
+            fastest = "int4" if models.placement.precision == "int4" else "int8"
         runs_on_our_kernels = self.model.is_tuned
         self._choose_precision(fastest, is_tuned=runs_on_our_kernels)
 

@@ -194,6 +194,8 @@ class Batch:
     def _features_on_path(self, launched: Launched) -> Tensor | None:
         if not self.keeps_features:
             return None
+        if launched.tree.is_plain:  # The path is the root, which is the only node.
+            return launched.output.features
         return take(launched.output.features, launched.accepted.path)
 
     @property

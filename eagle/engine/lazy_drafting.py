@@ -69,8 +69,10 @@ class LazyDrafting(Drafting):
         if not self._rows:
             self._rows = [_Row(self._capacity) for _ in committed.counts]
         self._latest_round = committed
-        # Logits are large, so they are not kept for every missed round.
-        without_logits = replace(committed, verified_tokens=None, verified_logits=None)
+        without_logits = committed
+        if committed.verified_logits is not None:
+            # Logits are large, so they are not kept for every missed round.
+            without_logits = replace(committed, verified_tokens=None, verified_logits=None)
         for index, (row, count) in enumerate(zip(self._rows, committed.counts, strict=True)):
             row.missed.append(_Missed(without_logits, index))
             row.missed_tokens += count

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from eagle.core.pages import PAGE, Ahead, PageStore, PageTable, pages_for
 from eagle.core.records import Generation
+from eagle.core.tensors import to_device
 from eagle.engine.prefixes import Match, Prefix, Prefixes
 
 
@@ -71,6 +72,13 @@ class FeatureRows(PageTable):
             # This common case needs only a slice, which is much cheaper than indexing with tensors.
             page = self.pages[0][page_index]
             stored[page.number, offset : offset + count] = features[0, :count]
+        elif count == 1 and not self._max_uncounted_tokens:
+            # A step without drafts adds one token to each row, whose place the host knows.
+            places = [
+                pages[length // PAGE].number * PAGE + length % PAGE
+                for pages, length in zip(self.pages, self.host_lengths, strict=True)
+            ]
+            stored.flatten(0, 1).index_copy_(0, to_device(places, self.device), features[:, 0])
         else:
             slots = self.lengths[:, None] + torch.arange(count, device=self.device)
             pages, offsets = self.locate(slots)

@@ -184,33 +184,31 @@ class Proposer:
         """Give the drafters the tokens that a round committed, with the target's features."""
         if not self._draftings:
             return
-        longest = max(counts)
-        if tree.levels == 0:
+        if tree.is_plain and not hardware_of(tree.tokens.device).is_asynchronous:
             # A round without drafts should cost no more than plain decoding. Its path is just the
-            # root, so cheap slices replace the gathers of the other branch.
-            tokens = tree.tokens[:, :1]
-            features = output.features[:, :1]
-            verified_tokens = tokens
-            verified_logits = output.logits[:, :1]
-            if hardware_of(tokens.device).is_asynchronous:
-                # These may be views of a CUDA graph's outputs, which the next round overwrites.
-                tokens = tokens.clone()
-                features = features.clone()
+            # root, so nothing needs to be gathered. Without CUDA graphs, whose outputs the next
+            # round overwrites, nothing needs to be copied either.
+            committed = Committed(
+                counts=counts,
+                tokens=tree.tokens,
+                next_tokens=accepted.emitted,
+                features=output.features,
+            )
+            if self.policy.levels:  # While drafting rests, no drafter would read the logits.
+                committed = replace(
+                    committed, verified_tokens=tree.tokens, verified_logits=output.logits
+                )
         else:
+            longest = max(counts)
             path = accepted.path[:, :longest]
-            tokens = take(tree.tokens, path)
-            features = take(output.features, path)
-            verified_tokens = tree.tokens.where(tree.valid, -1)
-            verified_logits = output.logits
-
-        committed = Committed(
-            counts=counts,
-            tokens=tokens,
-            next_tokens=accepted.emitted[:, :longest].clone(),
-            features=features,
-            verified_tokens=verified_tokens,
-            verified_logits=verified_logits,
-        )
+            committed = Committed(
+                counts=counts,
+                tokens=take(tree.tokens, path),
+                next_tokens=accepted.emitted[:, :longest].clone(),
+                features=take(output.features, path),
+                verified_tokens=tree.tokens.where(tree.valid, -1),
+                verified_logits=output.logits,
+            )
         self.advance_drafters(committed)
 
     def advance_drafters(

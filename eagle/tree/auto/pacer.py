@@ -7,14 +7,14 @@ gives one token for one step, so a round's gain over plain decoding is
 
 The pacer adds the gains to a balance. When the balance falls below zero, drafting stops for a
 *rest*, and is then *attempted* again. The rest is long enough that the time lost in the failed
-attempt is only 1% of it. The gain counts expected tokens rather than emitted tokens, so that a
+attempt is only 0.5% of it. The gain counts expected tokens rather than emitted tokens, so that a
 few unlucky rounds do not start a rest.
 
 One stall of the machine can also make an attempt fail, and would then start a very long rest. So
 the length of a rest has a limit, which starts low and grows with each failure in a row.
 """
 
-_LOSS_SHARE = 0.01  # The time lost in a failed attempt is this share of the rest that follows it.
+_LOSS_SHARE = 0.005  # The time lost in a failed attempt is this share of the rest that follows it.
 _FIRST_REST_LIMIT = 64  # The first rest after a successful attempt has at most this many rounds.
 _REST_LIMIT_GROWTH = 4
 _MAX_REST_ROUNDS = 2000

@@ -51,7 +51,6 @@ from eagle.backends.cpu.kernels.segment import (
     clear_partials,
     fold_partials,
     partial_floats,
-    prefetch_first_keys,
     write_output,
 )
 from eagle.core.pages import PAGE
@@ -120,7 +119,6 @@ def attend(run: int, arguments: int, share: int) -> None:
         if len(segments) == 0 or task.query_count == 0:
             continue
 
-        prefetch_first_keys(layer, block, task, segments.start)
         for query in range(task.query_count):
             address = _address_of_query(run, layer.source, layer, block, task, query)
             copy_floats(address, queries + query * memory.query_stride, layer.head_dim)

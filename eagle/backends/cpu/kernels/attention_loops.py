@@ -14,6 +14,7 @@ from eagle.backends.cpu.kernels.float_tile import add_products
 from eagle.backends.cpu.kernels.vectors import (
     FLOATS,
     INDEX,
+    INT,
     PANEL_WIDTH,
     VECTOR_BYTES,
     Value,
@@ -224,6 +225,14 @@ def fold(
 
 
 @vector_loop
-def prefetch_range(vectors: Vectors, address: Value, byte_count: Value) -> None:
-    for line in vectors.loop(vectors.builder.udiv(byte_count, INDEX(CACHE_LINE_BYTES))):
-        vectors.prefetch(vectors.at(address, line, CACHE_LINE_BYTES))
+def read_in_order(vectors: Vectors, address: Value, byte_count: Value) -> None:
+    """Bring a range of memory into the CPU's caches, by reading a word from each of its lines.
+
+    A CPU drops prefetches when it has too many, and streams memory at full speed only if it is read
+    in order. The loops above read by columns, so they would wait for each missing line in turn.
+    """
+    builder = vectors.builder
+    for line in vectors.loop(builder.udiv(byte_count, INDEX(CACHE_LINE_BYTES))):
+        pointer = builder.bitcast(vectors.at(address, line, CACHE_LINE_BYTES), INT.as_pointer())
+        # LLVM would remove an ordinary load whose result is not used, but keeps an atomic one.
+        builder.load_atomic(pointer, "monotonic", align=4)

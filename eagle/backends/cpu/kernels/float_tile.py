@@ -61,7 +61,7 @@ def float_tile(stored_type: str) -> Tile:
             if should_prefetch(tile_tokens):
                 for line_offset in range(0, step_bytes, CACHE_LINE_BYTES):
                     later_weights = vectors.at(prefetch_start, step, prefetch_stride)
-                    vectors.prefetch(vectors.at(later_weights, line_offset))
+                    vectors.prefetch_weights(vectors.at(later_weights, line_offset))
             return _load_as_floats(vectors, vectors.at(weights, step, step_bytes), stored_type)
 
         add_products(vectors, token_count, step_count, inputs, input_stride, load_weights, sums)

@@ -196,7 +196,7 @@ def _group_dots(
         first_line = quad * len(to_prefetch) // _QUADS_PER_GROUP
         end_line = (quad + 1) * len(to_prefetch) // _QUADS_PER_GROUP
         for line in to_prefetch[first_line:end_line]:
-            vectors.prefetch(line)
+            vectors.prefetch_weights(line)
 
         weight_halves = _load_quad_of_weights(vectors, bits, words, quad)
         for token_activations, token_dots in zip(activations, dots, strict=True):

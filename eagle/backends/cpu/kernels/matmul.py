@@ -53,7 +53,14 @@ from eagle.backends.cpu.kernels.program import (
     token_count,
     unpack,
 )
-from eagle.backends.cpu.kernels.vectors import PANEL_ROW_BYTES, PANEL_WIDTH, typed_loop
+from eagle.backends.cpu.kernels.vectors import (
+    PANEL_ROW_BYTES,
+    PANEL_WIDTH,
+    Value,
+    Vectors,
+    typed_loop,
+    vector_loop,
+)
 from eagle.backends.cpu.kernels.weight_memory import allocate
 
 # These are the inner loops, by name. The first four multiply in float32, and are named after the
@@ -321,6 +328,18 @@ def multiply_panel(
             first_token += pass_tokens
 
 
+@vector_loop
+def _claim_results(vectors: Vectors, results: Value, stride: Value, tokens: Value) -> None:
+    """Prefetch the memory to which one panel's results for some tokens will be written.
+
+    Another thread has usually read that memory in an earlier step. Taking it back from a distant
+    core is slow, so that is begun before the panel's arithmetic.
+    """
+    for token in vectors.loop(tokens):
+        for line in range(0, PANEL_ROW_BYTES, CACHE_LINE_BYTES):
+            vectors.prefetch_for_writing(vectors.at(vectors.at(results, token, stride), line))
+
+
 @cache
 def _multiplying_step(tile_name: str) -> Any:
     """Compile the program step that multiplies a buffer by a `PackedMatrix`.
@@ -347,6 +366,8 @@ def _multiplying_step(tile_name: str) -> Any:
             for panel in share_of(run, share, ceil_div(outputs, PANEL_WIDTH)):
                 weights = panels + panel * iterations * weight_step_bytes
                 output_offset = PANEL_ROW_BYTES * panel
+                results = address_of(run, target, first_token) + output_offset
+                _claim_results((results, stride_of(run, target), batch_tokens))
                 multiply_panel(
                     tile_name,
                     sizes,

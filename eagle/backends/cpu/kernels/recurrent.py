@@ -212,9 +212,10 @@ def scan(run: int, arguments: int, share: int) -> None:
                 for i in range(value_dim):
                     update[i] = gate * (update[i] - decay * predicted[i])
 
-            _apply_slot(state, working_state, key_dim, value_dim, slot_address, offsets)
             query = queries + offsets.key  # The queries are laid out as the keys are.
-            _multiply_by_state((working_state, key_dim, value_dim, query, output))
+            _apply_slot(
+                state, working_state, key_dim, value_dim, slot_address, offsets, query, output
+            )
             working_slot = slot
 
     # This write keeps `workspace` alive until here. numba frees an array after its last use, and
@@ -330,16 +331,21 @@ def _apply_slot(
     value_dim: int,
     slot_address: int,
     offsets: _SlotOffsets,
+    query: int = 0,
+    output: int = 0,
 ) -> None:
     """Apply the scratch slot at `slot_address` to `old_state`, and write `new_state`.
 
-    The two states may have the same address.
+    The two states may have the same address. Unless `output` is 0, `query @ new_state` is written
+    there. Doing both at once saves a pass over the state, which is too large for the L1 cache.
     """
     log_decay = floats(slot_address + offsets.log_decay, 1)[0]
     decay_bits = bits_of(np.exp(log_decay))
     key = slot_address + offsets.key
     update = slot_address + offsets.update
-    _decay_and_add((old_state, new_state, key_dim, value_dim, decay_bits, key, update))
+    _decay_and_add(
+        (old_state, new_state, key_dim, value_dim, decay_bits, key, update, query, output)
+    )
 
 
 @vector_loop
@@ -352,25 +358,47 @@ def _decay_and_add(
     decay_bits: Value,
     key: Value,
     update: Value,
+    query: Value,
+    out: Value,
 ) -> None:
     """Write `decay * old_state + outer(key, update)` to `new_state` [key_dim, value_dim].
+
+    Unless `out` is 0, also write `query` [key_dim] times the new state to it.
 
     `decay_bits` holds the bits of the float32 `decay`, because a `vector_loop` takes only integers.
     Only whole SIMD vectors are read and written, so `value_dim` must be a multiple of their length.
     """
     decay = vectors.broadcast_bits(decay_bits)
     row_bytes = vectors.builder.mul(value_dim, INDEX(FLOAT_BYTES))
-    for row in vectors.loop(key_dim):
-        key_number = vectors.broadcast(vectors.load(vectors.at(key, row, FLOAT_BYTES), FLOAT))
-        old_row = vectors.at(old_state, row, row_bytes)
-        new_row = vectors.at(new_state, row, row_bytes)
-        for offset, _ in vectors.loop_over_floats(value_dim):
-            old_pointer = vectors.at(old_row, offset)
-            vectors.prefetch(vectors.at(old_pointer, _PREFETCH_BYTES))
-            decayed = vectors.builder.fmul(vectors.load(old_pointer), decay)
-            update_part = vectors.load(vectors.at(update, offset))
-            result = vectors.multiply_add(key_number, update_part, decayed)
-            vectors.store(result, vectors.at(new_row, offset))
+
+    def emit_loop(*, has_query: bool) -> None:
+        for row in vectors.loop(key_dim):
+            key_number = vectors.broadcast(vectors.load(vectors.at(key, row, FLOAT_BYTES), FLOAT))
+            if has_query:
+                query_number = vectors.load(vectors.at(query, row, FLOAT_BYTES), FLOAT)
+            old_row = vectors.at(old_state, row, row_bytes)
+            new_row = vectors.at(new_state, row, row_bytes)
+            for offset, _ in vectors.loop_over_floats(value_dim):
+                old_pointer = vectors.at(old_row, offset)
+                vectors.prefetch(vectors.at(old_pointer, _PREFETCH_BYTES))
+                decayed = vectors.builder.fmul(vectors.load(old_pointer), decay)
+                update_part = vectors.load(vectors.at(update, offset))
+                result = vectors.multiply_add(key_number, update_part, decayed)
+                vectors.store(result, vectors.at(new_row, offset))
+                if has_query:
+                    out_pointer = vectors.at(out, offset)
+                    factor = vectors.broadcast(query_number)
+                    total = vectors.multiply_add(factor, result, vectors.load(out_pointer))
+                    vectors.store(total, out_pointer)
+
+    has_output = vectors.builder.icmp_signed("!=", out, INDEX(0))
+    with vectors.builder.if_else(has_output) as (with_output, without_output):
+        with with_output:
+            for offset, _ in vectors.loop_over_floats(value_dim):
+                vectors.store(constant(0), vectors.at(out, offset))
+            emit_loop(has_query=True)
+        with without_output:
+            emit_loop(has_query=False)
 
 
 @vector_loop

@@ -167,20 +167,6 @@ def write_output(total: int, layer: Layer, head: int, output: int) -> None:
 
 
 @helper
-def prefetch_first_keys(layer: Layer, block: Block, task: Task, segment: int) -> None:
-    """Prefetch the keys of the first segment that a thread reads in a task.
-
-    Everything after them is prefetched during the arithmetic on what comes before it.
-    """
-    start_slot = max(segment * SEGMENT, task.start_slot)
-    end_slot = min((segment + 1) * SEGMENT, task.end_slot)
-    for slot in range(start_slot, end_slot, PAGE):
-        keys = _page_at(layer, block, task, layer.key_plane, slot)
-        key_count = min(end_slot - slot, PAGE)
-        loops.prefetch_range((keys, key_count * layer.head_dim * layer.cache.item_bytes))
-
-
-@helper
 def _position_in_slot(block: Block, row: int, slot: int) -> int:
     length = block.lengths[row]
     return slot if slot < length else position_of(block, row, slot - length)
@@ -215,6 +201,7 @@ def _score_keys(
         keys = _page_at(layer, block, task, layer.key_plane, slot)
         values = _page_at(layer, block, task, layer.key_plane + 1, slot)
         key_count = rounded_up(min(end_slot - slot, PAGE), LANES)
+        loops.read_in_order((keys, key_count * layer.head_dim * layer.cache.item_bytes))
         for first_query in range(0, task.query_count, loops.MAX_SCORED_QUERIES):
             query_count = min(task.query_count - first_query, loops.MAX_SCORED_QUERIES)
             scores = memory.scores + first_query * memory.score_stride
@@ -292,6 +279,8 @@ def _sum_values(
 
     for slot in range(start_slot, end_slot, PAGE):
         values = _page_at(layer, block, task, layer.key_plane + 1, slot)
+        slot_count = min(end_slot - slot, PAGE)
+        loops.read_in_order((values, slot_count * layer.head_dim * item_bytes))
         later_keys = values  # Prefetching what is being read anyway does nothing.
         if slot + SEGMENT < task.end_slot:
             later_keys = _page_at(layer, block, task, layer.key_plane, slot + SEGMENT)
@@ -305,7 +294,7 @@ def _sum_values(
                     (
                         item_bytes,
                         query_count,
-                        min(end_slot - slot, PAGE),
+                        slot_count,
                         weights + FLOAT_BYTES * (slot - start_slot),
                         memory.score_stride,
                         values + item_bytes * column,

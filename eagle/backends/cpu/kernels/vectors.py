@@ -45,8 +45,15 @@ PANEL_ROW_BYTES = FLOAT_BYTES * PANEL_WIDTH
 
 # These are the arguments of LLVM's prefetch instruction.
 _FOR_READING = INT(0)
+_FOR_WRITING = INT(1)
+_INTO_L1 = INT(3)
 _INTO_L2 = INT(2)
 _AS_DATA = INT(1)
+
+# AMD's CPUs are told apart by their instructions. Only they have SSE4a, Zen 4 adds AVX-512, and
+# Zen 5 adds VP2INTERSECT.
+_IS_ZEN_5 = {"sse4a", "avx512vp2intersect"} <= FEATURES
+_IS_ZEN_4 = {"sse4a", "avx512f"} <= FEATURES and not _IS_ZEN_5
 
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127
@@ -61,10 +68,9 @@ def should_prefetch(tokens: int) -> bool:
     """Say whether a matrix product for this many tokens should prefetch its weights.
 
     Prefetching pays, except for a single token on AMD's Zen 4, whose hardware then streams the
-    weights faster without it. Zen 4 is told from Zen 3, which does gain, by its AVX-512.
+    weights faster without it.
     """
-    is_amd_with_avx512 = {"sse4a", "avx512f"} <= FEATURES
-    return tokens > 1 or not is_amd_with_avx512
+    return tokens > 1 or not _IS_ZEN_4
 
 
 @helper
@@ -197,6 +203,15 @@ class Vectors:
     def prefetch(self, pointer: Value) -> None:
         """Ask the CPU to fetch a cache line. An invalid address does no harm."""
         self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_READING, _INTO_L2, _AS_DATA])
+
+    def prefetch_weights(self, pointer: Value) -> None:
+        """Prefetch a line of a matrix, into the L1 cache if that has room for two chunks."""
+        level = _INTO_L1 if _IS_ZEN_5 else _INTO_L2
+        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_READING, level, _AS_DATA])
+
+    def prefetch_for_writing(self, pointer: Value) -> None:
+        """Ask the CPU to take a cache line away from any other core that holds a copy."""
+        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_WRITING, _INTO_L1, _AS_DATA])
 
     def broadcast(self, number: Value, lanes: int = LANES) -> Value:
         """Return a vector that has `number` in every lane."""
