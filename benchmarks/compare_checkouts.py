@@ -48,7 +48,9 @@ def sides_in_turn(turn: int) -> tuple[int, int]:
 def start_python(checkout: Path, *arguments: object, **pipes: Any) -> "subprocess.Popen[str]":
     """Start a Python process that imports `eagle` from `checkout`."""
     command = [sys.executable, "-P", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    # With the default threads, each side would take the other's turns for a busy neighbour.
+    threads = {"OMP_NUM_THREADS": str(os.cpu_count())}
+    environment = threads | dict(os.environ) | {"PYTHONPATH": str(checkout)}
     return subprocess.Popen(command, env=environment, text=True, **pipes)
 
 

@@ -105,7 +105,9 @@ def with_mtp_head(model: Path) -> Path:
 
 
 def load(folder: Path | str, **options: Any) -> Models:
-    return Models(TargetOptions(str(folder), device="cpu", **options))
+    # With the default threads, our engine would take the peers' turns for a busy neighbour.
+    threads = torch.get_num_threads()
+    return Models(TargetOptions(str(folder), device="cpu", threads=threads, **options))
 
 
 def mean_seconds(work: Callable[[], object], repeats: int = 1) -> float:

@@ -1,7 +1,8 @@
 """Measure the figures of docs/reference/performance.md, and write them into that page.
 
-    python benchmarks/figures.py --old ../old --llama-cpp llama.cpp    # all, in about 90 minutes
     python benchmarks/figures.py decoding.py    # only the commands that contain this text
+    python benchmarks/figures.py --llama-cpp llama.cpp --ik-llama-cpp ik_llama.cpp \\
+        --openvino openvino/bin/python --speculators speculators/bin/python    # all, in two hours
 
 Each block of figures on that page opens with a comment that names its command. This script runs the
 command, and replaces the block with the output and the CPU's name. Run nothing else meanwhile.
@@ -41,7 +42,7 @@ def describe_machine() -> str:
 def measure_block(command: str, paths: dict[str, Path | None]) -> str | None:
     """Run a command and return its block, or None if the command needs a path that was not given.
 
-    `paths` maps each placeholder in the page's commands, such as OLD, to its path.
+    `paths` maps each placeholder in the page's commands, such as LLAMA_CPP, to its path.
     """
     words = [paths.get(word, word) for word in shlex.split(command)]
     if None in words:
@@ -50,7 +51,7 @@ def measure_block(command: str, paths: dict[str, Path | None]) -> str | None:
         words.insert(0, "-m")
     output = subprocess.check_output([sys.executable, *map(str, words)], cwd=ROOT, text=True)
 
-    lines = [line.rstrip() for line in output.strip().splitlines() if not _LOG_LINE.match(line)]
+    lines = [line.rstrip() for line in output.strip("\n").splitlines() if not _LOG_LINE.match(line)]
     is_table = lines[0].startswith("|")
     if not is_table:
         lines = ["```", *lines, "```"]
@@ -68,19 +69,25 @@ def replace_block(command: str, new_block: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[""], help="Texts that pick the commands.")
-    parser.add_argument("--old", type=Path, help="A checkout of the release to compare with.")
     parser.add_argument("--llama-cpp", type=Path, help="A checkout of llama.cpp that is built.")
-    parser.add_argument("--shapes", type=Path, help="A folder that keeps the random models.")
+    parser.add_argument("--ik-llama-cpp", type=Path, help="The same for ik_llama.cpp.")
+    parser.add_argument("--openvino", type=Path, help="The Python that has OpenVINO GenAI.")
+    parser.add_argument("--speculators", type=Path, help="The Python that has speculators.")
+    parser.add_argument("--models", type=Path, help="A folder for random and converted models.")
     options = parser.parse_args()
 
     all_commands = [block["command"] for block in _BLOCK.finditer(PAGE.read_text())]
     chosen = [command for part in options.parts for command in all_commands if part in command]
     with tempfile.TemporaryDirectory() as scratch:
-        paths = {
-            "OLD": options.old.resolve() if options.old else None,
-            "LLAMA_CPP": options.llama_cpp.resolve() if options.llama_cpp else None,
-            "SHAPES": Path(options.shapes or scratch).resolve(),
+        given_paths = {
+            "LLAMA_CPP": options.llama_cpp,
+            "IK_LLAMA_CPP": options.ik_llama_cpp,
+            "OPENVINO": options.openvino,
+            "SPECULATORS": options.speculators,
+            "MODELS": options.models or Path(scratch),
         }
+        # Links are not resolved, because an environment's Python is a link to the system's.
+        paths = {name: path and path.absolute() for name, path in given_paths.items()}
         for command in dict.fromkeys(chosen):
             block = measure_block(command, paths)
             if block is None:

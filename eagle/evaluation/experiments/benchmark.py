@@ -19,6 +19,7 @@ import torch
 
 from eagle.builder.method import Method
 from eagle.core.records import Request
+from eagle.core.threads import Cores
 from eagle.evaluation.analysis.bootstrap import with_intervals
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.peers.hf_generate import WARM_UP_TOKENS, hf_generate, load_peer
@@ -77,6 +78,10 @@ def benchmark(
     with ExitStack() as resources:
         gguf_folder = Path(resources.enter_context(tempfile.TemporaryDirectory()))
         checkout = LlamaCheckout(llama_source, gguf_folder) if llama_source else None
+        if checkout:
+            # With the default threads, our engine would take llama.cpp's turns for a busy
+            # neighbour, and start each of its own turns with fewer threads.
+            method.models.cores = Cores(torch.get_num_threads())
 
         # Our peak memory is measured on the longest prompt, before any other engine is loaded.
         method.warm_up(requests[0].token_prompt)
@@ -147,6 +152,7 @@ def _our_arms_at(
 ) -> dict[str, Arm]:
     """Load the target again at another precision, and return its plain and speculative arms."""
     models = Models(replace(method.models.options, quantize=precision))
+    models.cores = method.models.cores
     arms = _our_arms(Method(models, method.draft, method.sampling), requests, fixed_trees=False)
     return {f"{name} {precision}": arm for name, arm in arms.items()}
 
