@@ -200,8 +200,8 @@ def report(timers: dict[str, Timer]) -> None:
 
 def time_hybrid(folder: Path, llama_cpp: Path | None, ik_llama_cpp: Path | None) -> None:
     model = with_mtp_head(random_model("qwen3.5-0.8b", folder))
-    gguf_types = {"none": "f16", "int4": "q4_0"}
-    for precision, gguf_type in gguf_types.items():
+    gguf_types = {"none": ("f16", "bf16"), "int4": ("q4_0",)}
+    for precision in gguf_types:
         models = load(model, quantize=precision)
         timers = {f"ours, {precision}": our_step_timer(models)}
         for nodes in (3, 4):
@@ -214,14 +214,16 @@ def time_hybrid(folder: Path, llama_cpp: Path | None, ik_llama_cpp: Path | None)
                 timers["transformers, float32"] = transformers_step_timer(model)
             if llama_cpp:
                 checkout = LlamaCheckout(llama_cpp, folder)
-                gguf_file = checkout.gguf(model, gguf_type)
-                servers = {"llama.cpp": checkout.serve(gguf_file, CONTEXT)}
-                if ik_llama_cpp:
-                    fork = LlamaCheckout(ik_llama_cpp, folder)
-                    servers["ik_llama.cpp"] = fork.serve(gguf_file, CONTEXT, "--run-time-repack")
-                for name, serving in servers.items():
-                    server = stack.enter_context(serving)
-                    timers[f"{name}, {gguf_type}"] = partial(llama_cpp_step_seconds, server)
+                for gguf_type in gguf_types[precision]:
+                    gguf_file = checkout.gguf(model, gguf_type)
+                    servers = {"llama.cpp": checkout.serve(gguf_file, CONTEXT)}
+                    if ik_llama_cpp:
+                        fork = LlamaCheckout(ik_llama_cpp, folder)
+                        flags = ["--run-time-repack", "--log-disable"]
+                        servers["ik_llama.cpp"] = fork.serve(gguf_file, CONTEXT, *flags)
+                    for name, serving in servers.items():
+                        server = stack.enter_context(serving)
+                        timers[f"{name}, {gguf_type}"] = partial(llama_cpp_step_seconds, server)
             report(timers)
 
 

@@ -24,6 +24,8 @@ def start() -> Any:
     # No engine in the comparison may reuse the start of an earlier prompt.
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.enable_prefix_caching = False
+    # A `SchedulerConfig` cuts a prompt into small chunks by default, unlike the usual pipeline.
+    scheduler.max_num_batched_tokens = 1_000_000
 
     drafting = {}
     if settings.get("draft_model"):

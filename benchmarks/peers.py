@@ -17,7 +17,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +71,10 @@ def peer_result(tokens: int, seconds: float) -> Result:
     return Result([], Totals(tokens, seconds, rounds=None, round_tokens=None))
 
 
+def attention_flags(settings: Settings) -> list[object]:
+    return ["--flash-attn", settings["flash_attention"]]
+
+
 @contextmanager
 def llama_arm(checkout: LlamaCheckout, model: Path, flags: list[object]) -> Iterator[Arm]:
     with checkout.serve(model, CONTEXT, *flags) as server:
@@ -100,8 +103,13 @@ class Peers:
         return self.method.models.placement.precision
 
     @property
-    def gguf(self) -> Path:
-        return self.llama_cpp.gguf(self.method.models.target.folder, GGUF_TYPES[self.precision])
+    def plain_choices(self) -> Choices:
+        """The settings to try for plain decoding in llama.cpp and in its fork."""
+        types = ("f16", "bf16") if self.precision == "none" else (GGUF_TYPES[self.precision],)
+        return {"type": types, "flash_attention": ("on", "off")}
+
+    def gguf(self, settings: Settings) -> Path:
+        return self.llama_cpp.gguf(self.method.models.target.folder, str(settings["type"]))
 
     def tuned(self, start: Start, choices: Choices) -> tuple[Arm, Settings]:
         """Find the fastest of the `choices`, and return an arm that runs with those settings."""
@@ -117,19 +125,24 @@ class Peers:
         return self.resources.enter_context(start(settings)), settings
 
     def llama_cpp_arms(self) -> dict[str, Arm]:
-        flags = fastest_speculation(self.llama_cpp, self.gguf, self.method)
-        start = partial(llama_arm, self.llama_cpp, self.gguf)
-        return {
-            "llama.cpp, plain": self.resources.enter_context(start([])),
-            "llama.cpp, speculating": self.resources.enter_context(start(flags)),
-        }
+        def start(settings: Settings) -> AbstractContextManager[Arm]:
+            return llama_arm(self.llama_cpp, self.gguf(settings), attention_flags(settings))
+
+        plain, settings = self.tuned(start, self.plain_choices)
+        model = self.gguf(settings)
+        flags = fastest_speculation(self.llama_cpp, model, self.method, attention_flags(settings))
+        speculating = self.resources.enter_context(llama_arm(self.llama_cpp, model, flags))
+        return {"llama.cpp, plain": plain, "llama.cpp, speculating": speculating}
 
     def ik_llama_cpp_arms(self, source: Path) -> dict[str, Arm]:
         checkout = LlamaCheckout(source, self.converted)
         draft_model = self.method.draft_model
 
         def start(settings: Settings) -> AbstractContextManager[Arm]:
-            flags: list[object] = ["--run-time-repack"] if settings["repacks"] else []
+            # Without --log-disable, the fork leaves a log in the working directory.
+            flags = ["--log-disable", *attention_flags(settings)]
+            if settings["repacks"]:
+                flags.append("--run-time-repack")
             if settings.get("ngram_drafts"):
                 stage = "ngram-simple:n_max={ngram_drafts},ngram_size_m={ngram_drafts}"
                 flags += ["--spec-type", (stage + ",ngram_size_n={ngram}").format(**settings)]
@@ -137,9 +150,9 @@ class Peers:
                 draft_file = self.llama_cpp.gguf(draft_model.folder, str(settings["draft_type"]))
                 stage = "draft:n_max={drafts},p_min={min_probability}".format(**settings)
                 flags += ["--model-draft", draft_file, "--spec-type", stage]
-            return llama_arm(checkout, self.gguf, flags)
+            return llama_arm(checkout, self.gguf(settings), flags)
 
-        plain, plain_settings = self.tuned(start, {"repacks": (True, False)})
+        plain, plain_settings = self.tuned(start, {**self.plain_choices, "repacks": (True, False)})
         choices: Choices = {"ngram_drafts": (4, 2, 8), "ngram": (3, 2)}
         if draft_model:
             choices = {
@@ -149,7 +162,8 @@ class Peers:
                 "ngram_drafts": (0, 6),
                 "ngram": (3,),
             }
-        speculating, _ = self.tuned(start, {"repacks": (plain_settings["repacks"],), **choices})
+        settled = {name: (value,) for name, value in plain_settings.items()}
+        speculating, _ = self.tuned(start, {**settled, **choices})
         return {"ik_llama.cpp, plain": plain, "ik_llama.cpp, speculating": speculating}
 
     def openvino_arms(self, python: Path) -> dict[str, Arm]:
@@ -203,7 +217,7 @@ class Peers:
 
 
 def print_table(decoding: Results, prefills: Results) -> None:
-    print_header("", "Tokens/s", "Ours speculating, over this", "Prompt tokens/s")
+    print_header("", "Tokens/s", "Our lead", "Prompt tokens/s")
     for name, results in decoding.items():
         speedup = ""
         if name != OURS_SPECULATING:

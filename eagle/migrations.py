@@ -45,10 +45,30 @@ PROCESSOR_OPTIONS = [name for name in _ADDED_PROCESSOR_OPTIONS if name != "gener
 
 def _added_target_options(stored: Mapping[str, Any]) -> Options:
     # Earlier releases gave a quantized target a float32 cache, which is no longer the default. Its
-    # rounding adds little to that of the quantization. So such a run may resume with either cache.
+    # rounding adds little to that of the quantization, so such a run may resume with either cache.
+    # An option that is left missing here is not compared.
     if stored.get("quantize", "none") != "none":
         return {}
     return {"quantize": "none", "cache_dtype": "auto"}
+
+
+def cache_dtype_of(stored: Mapping[str, Any]) -> str:
+    """Return the type of the cache that a run used, given the options that it stored.
+
+    "auto" stands for the type in which the model computed. Earlier releases had no other cache.
+    """
+    is_quantized = stored.get("quantize", "none") != "none"
+    if not is_quantized:
+        return stored.get("cache_dtype", "auto")
+    flag = stored.get("cache_dtype", "float32")
+    return "bfloat16" if flag == "auto" else flag
+
+
+def with_cache_flag(stored: Options) -> Options:
+    """Add the value of --cache-dtype that reproduces a run, if the run is older than that flag."""
+    if not stored or "cache_dtype" in stored:
+        return stored
+    return stored | {"cache_dtype": cache_dtype_of(stored)}
 
 
 def answer_options(stored: Options) -> Options:

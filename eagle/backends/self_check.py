@@ -5,6 +5,7 @@ are tried. A path that changes the logits or raises an error is switched off aga
 `decoder.fast_paths` then names exactly the paths in use, which is what an answer file records.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -47,6 +48,19 @@ def speed_up(
         require(not is_required, f"--quantize needs fused layers, but {fault}")
         # This warns that the decoder will run without the path, and records why.
         decoder.step_downs.add(without=path.description, cause=fault)
+
+
+def fault_after_rounding(
+    decoder: TunableDecoder, backend: Backend, start_rounding: Callable[[], None]
+) -> str | None:
+    """Call `start_rounding`, which makes the decoder round some of its numbers to bfloat16.
+
+    Describe the fault if the logits then change by more than that rounding explains.
+    """
+    is_fused = decoder.fused is not None
+    check = _SelfCheck(decoder, backend, torch.bfloat16, is_fused=is_fused, is_quantized=True)
+    start_rounding()
+    return check.fault()
 
 
 def _try_path(decoder: TunableDecoder, path: FastPath, check: "_SelfCheck") -> str | None:

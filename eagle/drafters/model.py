@@ -64,8 +64,9 @@ class ModelLoader(DrafterLoader):
         # shows whether it can be quantized, so it is quantized only if the user asks.
         fastest: Precision | None = None
         if not self.model.is_probed:
-            # int4 drafts sooner than int8 but guesses worse. That pays only for a target whose own
-            # step is short, as it is in int4.
+            # A draft model is faster in int4 than in int8, but fewer of its drafts are accepted. An
+            # int4 target verifies so quickly that drafting takes much of a round. Only then does
+            # the saved time outweigh the lost drafts.
             fastest = "int4" if models.placement.precision == "int4" else "int8"
         runs_on_our_kernels = self.model.is_tuned
         self._choose_precision(fastest, is_tuned=runs_on_our_kernels)

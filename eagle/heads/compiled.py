@@ -105,7 +105,8 @@ class CompiledDrafting(Drafting):
     """
 
     _results: Tensor
-    """[rows, nodes, width] The output of the frontier's level. One node may stand for all."""
+    """[rows, nodes, width] The output of the frontier's level. If the head ignores its tokens
+    (`Head.reads_tokens`), all nodes have the same output, and only one is computed."""
     _nodes: int
     """The number of nodes in the frontier."""
     _level: int

@@ -60,7 +60,8 @@ def load_frozen(
             packed = module_placement.pack(linear.weight, linear.bias, keeps_int8=path in keep_int8)
             model.set_submodule(path, packed)
             weights_since_release += linear.weight.numel()
-            # The list of this loop still refers to the replaced layer, and would keep its weight.
+            # The list that this loop runs over still holds the replaced layer. Its weight is
+            # dropped here, so that the memory is freed before the loop ends.
             linear.weight = nn.Parameter(torch.empty(0))
             if weights_since_release > _WEIGHTS_BETWEEN_RELEASES:
                 release_freed_memory()

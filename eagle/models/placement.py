@@ -91,6 +91,15 @@ class Placement:
         """
         if self.hardware.kind != "cpu":
             return "runs only on a CPU; add --device cpu, or load a quantized checkpoint"
+        return self.cpu_kernels_obstacle(is_tuned=is_tuned)
+
+    def cpu_kernels_obstacle(self, *, is_tuned: bool) -> str | None:
+        """Return why the CPU's compiled kernels cannot run this model, or None if they can.
+
+        The reason has the same form as that of `quantizing_obstacle`.
+        """
+        if self.hardware.kind != "cpu":
+            return "runs only on a CPU"
         if not is_tuned or self.device_map:
             return "needs a causal language model, and no --device-map"
         if not self.wants_to_fuse:
@@ -134,9 +143,6 @@ def place(
     if with_cache_flag.cache_dtype == placement.cache_dtype:
         return placement
     # Only the CPU's compiled attention reads a cache of another type than the model's.
-    require(
-        is_tuned and placement.can_fuse,
-        f"--cache-dtype {options.cache_dtype} needs a causal language model on a CPU, with --dtype "
-        "float32 and --kernels auto",
-    )
+    obstacle = placement.cpu_kernels_obstacle(is_tuned=is_tuned)
+    require(obstacle is None, f"--cache-dtype {options.cache_dtype} {obstacle}")
     return with_cache_flag

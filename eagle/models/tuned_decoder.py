@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eagle.backends.devices import hardware_of
-from eagle.backends.self_check import speed_up
+from eagle.backends.self_check import fault_after_rounding, speed_up
 from eagle.core.pages import ModelPages
 from eagle.core.target import DraftSupport, ForwardBatch, ForwardOutput
 from eagle.core.tensors import last_of
@@ -53,10 +53,31 @@ class TunedDecoder(LoadedDecoder):
         """Switch on the fast paths that pass their self-checks, and set the cache's type."""
         backend = placement.backend
         speed_up(self, backend, placement.dtype, is_quantized=placement.is_quantized)
-        # The cache is narrowed only now, because its rounding would look like a fault in a check.
-        self._set_cache_dtype(placement.cache_dtype)
+        # The cache is narrowed only now, because its rounding would fail those strict checks.
+        if placement.cache_dtype != placement.dtype:
+            self._narrow_cache(placement)
         if placement.can_fuse:
             self.picker = backend.new_picker(self.vocab_size)
+
+    def _narrow_cache(self, placement: Placement) -> None:
+        """Switch to a 16-bit cache. If that fails and the user did not ask for one, step down."""
+        fault: str | None
+        if any(layer.head_dim % 2 for layer in self.attention_layers.shapes):
+            fault = "the attention kernel reads its numbers in pairs, and this head size is odd"
+        else:
+            narrow = partial(self._set_cache_dtype, placement.cache_dtype)
+            fault = fault_after_rounding(self, placement.backend, narrow)
+        if fault is None:
+            # The check has filled some pages, so the decoder starts again with an empty store.
+            self._set_cache_dtype(placement.cache_dtype)
+            return
+
+        require(
+            placement.cache_flag == "auto",
+            f"this model cannot use --cache-dtype {placement.cache_flag}, because {fault}",
+        )
+        self._set_cache_dtype(placement.dtype)
+        self.step_downs.add(without="a bfloat16 cache", cause=fault)
 
     def _set_cache_dtype(self, cache_dtype: torch.dtype) -> None:
         """Start an empty page store for keys and values of this type, and work out its sizes."""

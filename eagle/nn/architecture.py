@@ -1,9 +1,11 @@
 """The sizes and switches of a Llama-style decoder, and their parser for a config.json."""
 
 import hashlib
+import inspect
 import json
 from copy import deepcopy
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -112,7 +114,9 @@ def parse_architecture(fields: dict[str, Any], source: object) -> Architecture:
     _check_fields(fields, source)
     try:
         # Importing transformers' config classes takes longer than loading a small model does.
-        key = (transformers.__version__, fields)
+        # The result also depends on the code in rope.py, which a user may have edited.
+        rope_code = Path(inspect.getfile(scaled_rope_of)).read_bytes()
+        key = (transformers.__version__, rope_code, fields)
         completed, scaled_rope = remembered("configs", key, lambda: _read_by_transformers(fields))
         config: Any = SimpleNamespace(**completed)
         head_dim = _head_dim(config)

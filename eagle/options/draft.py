@@ -88,8 +88,8 @@ class DraftOptions:
     """Upstream EAGLE's name for `--width`. For top-k sampling, use `--sample-top-k`."""
     quantize_drafter: QuantizeDrafter = "auto"
     """The precision of a head or a draft model, on a CPU. Under `--tree auto`, the value `auto`
-    takes the fastest precision. Under any other tree it does not quantize, so that the rounds are
-    reproducible."""
+    means int8, or int4 for the draft model of an int4 target. Under any other tree it means no
+    quantization, so that the rounds are reproducible."""
     head_window: int | None = None
     """The most tokens of context that a head reads. When the text outgrows this window, the head's
     context is cut down to the first four tokens and the last `window / 8` tokens. 0 means no limit.

@@ -16,12 +16,17 @@ def remembered(folder_name: str, key: object, compute: Callable[[], Any]) -> Any
     in a folder of the cache, and is always returned as JSON reads it, so a tuple becomes a list. If
     the cache is damaged or cannot be written, the result is simply computed.
     """
-    digest = hashlib.sha256(ascii(key).encode()).hexdigest()
-    path = cache_folder() / folder_name / f"{digest}.json"
+    path = cache_folder() / folder_name / f"{_digest(key)}.json"
     with suppress(OSError, ValueError, TypeError, KeyError):
-        return json.loads(path.read_bytes())["result"]
+        stored = json.loads(path.read_bytes())
+        if stored["checksum"] == _digest(stored["result"]):
+            return stored["result"]
 
-    text = json.dumps({"result": compute()})
+    result = json.loads(json.dumps(compute()))
     with suppress(OSError), atomic(path) as scratch:
-        scratch.write_text(text)
-    return json.loads(text)["result"]
+        scratch.write_text(json.dumps({"result": result, "checksum": _digest(result)}))
+    return result
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()

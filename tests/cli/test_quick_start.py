@@ -45,7 +45,9 @@ def test_a_result_is_computed_once_for_each_key():
     assert results == [[1, "text"], [1, "text"], [2, "text"]]
 
 
-@pytest.mark.parametrize("damage", [b"", b"[]", b"{}", b'{"result": ', b"\xff"])
+@pytest.mark.parametrize(
+    "damage", [b"", b"[]", b"{}", b'{"result": ', b"\xff", b'{"result": 7, "checksum": ""}']
+)
 def test_a_damaged_result_is_computed_again(damage):
     remembered("test", "key", lambda: 1)
     (file,) = Path("cache/test").iterdir()

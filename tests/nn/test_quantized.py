@@ -1,17 +1,23 @@
 """Quantized kernels against a definition in plain torch, and exact speculation on them."""
 
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from eagle.backends.cpu.kernels.compiler import INTEGER_DOTS, LANES
 from eagle.backends.cpu.kernels.quantized import QuantizedPanels
 from eagle.core.tree_mask import TreeMask
+from eagle.errors import EagleError
 from eagle.evaluation import stats
+from eagle.evaluation.analysis.equality import Comparison
+from eagle.evaluation.replay.source import Source
+from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.linear import kernels_in
 from tests import support
 from tests.support import TOY, TOY_FLAGS, TOY_TARGET, eagle, make_request, read_lines, refusal
@@ -181,7 +187,9 @@ def test_the_cache_has_its_type_and_speculation_stays_exact(options, dtype, back
 
 def test_a_narrow_cache_needs_the_compiled_kernels(capsys):
     flags = ["generate", "t1", *TOY_FLAGS, "--cache-dtype", "bfloat16", "--kernels", "plain"]
-    assert "--cache-dtype bfloat16 needs a causal language model" in refusal(capsys, *flags)
+    assert "--cache-dtype bfloat16 needs --dtype float32 and --kernels auto" in refusal(
+        capsys, *flags
+    )
 
 
 @pytest.mark.parametrize(
@@ -198,3 +206,55 @@ def test_a_run_from_before_the_narrow_cache_resumes(questions, precision, cache_
 
     assert eagle(*flags, "--cache-dtype", cache_dtype) == (0 if resumes else 2)
     assert len(read_lines("old.jsonl")) == 1 + resumes * len(later)
+
+
+def as_an_earlier_release_wrote(path, new_path):
+    lines = read_lines(path)
+    for line in lines:
+        del line["run"]["options"]["cache_dtype"]
+    support.write_lines(new_path, lines)
+
+
+def test_a_quantized_run_from_before_the_narrow_cache_counts_as_float32(questions, capsys):
+    flags = ["eval", *TOY_FLAGS, *questions, "--tree", "chain", "--max-new-tokens", 12]
+    flags += ["--quantize", "int8"]
+    assert eagle(*flags, "--answer-file", "narrow.jsonl") == 0
+    assert eagle(*flags, "--answer-file", "wide.jsonl", "--cache-dtype", "float32") == 0
+    as_an_earlier_release_wrote("wide.jsonl", "old.jsonl")
+
+    assert eagle("stats", "wide.jsonl", "--base", "old.jsonl") == 0
+    for wide in ("old.jsonl", "wide.jsonl"):
+        assert "with the same cache" in refusal(capsys, "stats", "narrow.jsonl", "--base", wide)
+
+    assert Comparison(Path("old.jsonl"), Path("wide.jsonl"), {}).notes == []
+    (note,) = Comparison(Path("old.jsonl"), Path("narrow.jsonl"), {}).notes
+    assert note == "the runs differ in cache_dtype"
+    assert Source(Path("old.jsonl")).target.cache_dtype == "float32"
+
+
+def save_model_with_odd_heads():
+    config = GPT2Config(n_embd=66, n_head=2, n_layer=2, vocab_size=258)
+    GPT2LMHeadModel(config).save_pretrained("odd")
+    AutoTokenizer.from_pretrained(TOY / "target").save_pretrained("odd")
+    return "odd"
+
+
+def test_heads_of_an_odd_size_keep_a_float32_cache():
+    folder = save_model_with_odd_heads()
+    (tensor,) = support.load_models(folder, quantize="int8").decoder.new_cache(1).tensors
+    assert tensor.dtype == torch.float32
+    with pytest.raises(EagleError, match="this head size is odd"):
+        _ = support.load_models(folder, cache_dtype="bfloat16").decoder
+
+
+def test_a_narrow_cache_that_changes_the_logits_is_refused(monkeypatch):
+    forward = TunedDecoder.forward
+
+    def faulty_forward(decoder, batch):
+        output = forward(decoder, batch)
+        is_narrow = batch.cache.tensors[0].dtype == torch.bfloat16
+        return output._replace(logits=-output.logits) if is_narrow else output
+
+    monkeypatch.setattr(TunedDecoder, "forward", faulty_forward)
+    with pytest.raises(EagleError, match="cannot use --cache-dtype bfloat16, because its logits"):
+        _ = support.load_models(TOY / "target", cache_dtype="bfloat16").decoder

@@ -20,6 +20,7 @@ from eagle.evaluation.answers.pairing import are_paired_by_order, keyed_by_first
 from eagle.evaluation.answers.reader import AnswerReader, differing_options
 from eagle.evaluation.answers.schema import FAILED_TEXT, Choice
 from eagle.evaluation.questions.reader import Question
+from eagle.migrations import with_cache_flag
 from eagle.utils.sequences import common_prefix_length
 
 _OPTIONS_THAT_CHANGE_THE_TEXT = (
@@ -131,7 +132,7 @@ class Comparison:
         # file's answers then take the first file's question ids.
         second_answers = keyed_by_first_files_ids(first_answers, second_answers, self.readers)
 
-        self.options = [reader.first.options for reader in self.readers]
+        self.options = [with_cache_flag(reader.first.options) for reader in self.readers]
         self.problems = [reader.truncation for reader in self.readers if reader.truncation]
         pairs = self._pair_answers(first_answers, second_answers)
         if not any(answer.has_any_output for answer, _ in pairs):

@@ -7,6 +7,7 @@ from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.analysis.run_log import QuestionLog, RunLog, read_run
 from eagle.evaluation.answers.pairing import are_paired_by_order, keyed_by_first_files_ids
 from eagle.evaluation.questions.reader import Question
+from eagle.migrations import cache_dtype_of
 
 
 def baseline_beside(path: Path) -> Path:
@@ -134,4 +135,11 @@ def _require_same_precision(run: RunLog, base: RunLog) -> None:
         precision == base_precision,
         f"{run.reader.path} has --quantize {precision}, but {base.reader.path} has "
         f"{base_precision}; speculation's speedup needs a baseline of the same precision",
+    )
+    cache_dtype = cache_dtype_of(run.reader.first.options)
+    base_cache_dtype = cache_dtype_of(base.reader.first.options)
+    require(
+        cache_dtype == base_cache_dtype,
+        f"{run.reader.path} has --cache-dtype {cache_dtype}, but {base.reader.path} has "
+        f"{base_cache_dtype}; speculation's speedup needs a baseline with the same cache",
     )

@@ -40,10 +40,13 @@ Settings = dict[str, object]
 _log = logging.getLogger(__name__)
 
 
-def fastest_speculation(checkout: LlamaCheckout, model: Path, method: Method) -> list[object]:
+def fastest_speculation(
+    checkout: LlamaCheckout, model: Path, method: Method, other_flags: Sequence[object] = ()
+) -> list[object]:
     """Return the flags with which llama-server speculates fastest on the GGUF file `model`.
 
     The server drafts with the draft model of `method` if there is one, and otherwise with n-grams.
+    It always gets `other_flags`, and so the result includes them.
     """
     prompts = tuning_prompts(method)
     draft_model = method.draft_model
@@ -55,7 +58,7 @@ def fastest_speculation(checkout: LlamaCheckout, model: Path, method: Method) ->
         if draft_model:
             draft_file = checkout.gguf(draft_model.folder, str(settings["--model-draft"]))
             settings = settings | {"--model-draft": draft_file}
-        return as_flags(settings)
+        return [*other_flags, *as_flags(settings)]
 
     def speed_of(settings: Settings) -> float:
         return _tokens_per_second(checkout, model, flags_of(settings), prompts)

@@ -11,6 +11,7 @@ from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.replay.options import DrafterOptions
+from eagle.migrations import with_cache_flag
 from eagle.options import SamplingOptions, SamplingParams, TargetOptions, drafter_names, flag
 from eagle.registry import REGISTRY
 from eagle.utils.option_files import make_options
@@ -45,7 +46,7 @@ class Source:
             for answer in reader.answers():
                 self._add_line(answer)
 
-        self.options = reader.first.options
+        self.options = with_cache_flag(reader.first.options)
         self.bench_name = reader.first.bench_name
         self.is_served = reader.first.is_served
         self.sampling = self.sampling_with({})

@@ -28,6 +28,7 @@ from eagle.core.tree import Tree
 from eagle.errors import require
 from eagle.evaluation.analysis.equality import Divergence, Output
 from eagle.evaluation.run.answering import turn_seed
+from eagle.migrations import cache_dtype_of
 from eagle.models.loaded import Models
 from eagle.models.opening import open_target
 from eagle.options import SamplingParams, TargetOptions
@@ -79,6 +80,8 @@ class TieJudge:
 
         dtypes = [getattr(torch, run.get("dtype", _DTYPE_IF_UNRECORDED)) for run in runs]
         dtypes.append(models.placement.dtype)
+        if any(cache_dtype_of(run) == "bfloat16" for run in runs):
+            dtypes.append(torch.bfloat16)
         self._epsilon = max(_MIN_EPSILON, *(torch.finfo(dtype).eps for dtype in dtypes))
 
         self._reason_not_to_judge = None

@@ -30,7 +30,7 @@ _REPEATS = 3  # Each size is timed this often, and its shortest time counts.
 # A stored curve is measured again if a plain step is now this many times slower or faster.
 _STALE_FACTOR = 1.5
 # It is also measured again if a tree's stored cost in steps is this many times its present cost.
-# The tree for that check is the smallest that was stored as costing `_CHECKED_STEPS` steps.
+# The tree for that check is the smallest whose stored cost is at least `_CHECKED_STEPS` steps.
 _TOO_STEEP_FACTOR = 1.2
 _CHECKED_STEPS = 1.4
 _MAX_STORED_SECONDS = 1e6  # A stored time above this means that the file is damaged.

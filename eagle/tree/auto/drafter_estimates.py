@@ -177,7 +177,10 @@ class DrafterEstimates:
 
 
 def _keep_only_shortest(timings: deque[float]) -> None:
-    """Drop so many timings that new ones are taken. The machine may have been busy during them."""
+    """Forget all timings but the shortest, because the machine may have been busy during them.
+
+    Fewer than `_MIN_TIMINGS` are then left, which causes the drafter to be timed again.
+    """
     shortest = sorted(timings)[:1]
     timings.clear()
     timings.extend(shortest)

@@ -41,6 +41,8 @@ from eagle.core.picking import MAX_PICKS, BestTokens, RankingNoise
 from eagle.core.sampling import MIN_TEMPERATURE
 
 PICKS_WIDTH = 2 * MAX_PICKS
+# At this temperature only the noise counts already, and a higher one could overflow float32.
+_MAX_TEMPERATURE = 1e30
 _BLOCK_SIZE = 64  # The search skips a block of this many scores if none of them is good enough.
 
 
@@ -112,9 +114,10 @@ def _run_with_noise(
 
     `keys` has a key for each node, or one for each row.
     """
-    temperature, share, final_factor = factors
-    temperature = max(temperature, MIN_TEMPERATURE)
-    factor_bits = np.array([temperature, share, final_factor], np.float32).view(np.int32)
+    temperature, noise_share, final_factor = factors
+    temperature = min(max(temperature, MIN_TEMPERATURE), _MAX_TEMPERATURE)
+    final_factor = min(final_factor, _MAX_TEMPERATURE)
+    factor_bits = np.array([temperature, noise_share, final_factor], np.float32).view(np.int32)
     keys = keys.contiguous()
     nodes_per_key = logits.shape[1] // keys.shape[1]
     return program.run(logits, [keys.data_ptr(), nodes_per_key, *factor_bits.tolist()])
@@ -201,10 +204,10 @@ def _load_scores(vectors: Vectors, pointer: Value, remaining: Value) -> Value:
 
 
 @vector_loop
-def _sum_of_exponentials(vectors: Vectors, scores: Value, width: Value, number: Value) -> None:
-    """Replace the largest score, which is at the address `number`, by sum(exp(score - largest))."""
+def _sum_of_exponentials(vectors: Vectors, scores: Value, width: Value, cell: Value) -> None:
+    """Read the largest score from the address `cell`, and write sum(exp(score - largest)) there."""
     builder = vectors.builder
-    largest = vectors.broadcast(vectors.load(vectors.at(number, 0), FLOAT))
+    largest = vectors.broadcast(vectors.load(vectors.at(cell, 0), FLOAT))
     lane_sums = vectors.variable(FLOATS(None))
     for offset, remaining in vectors.loop_over_floats(width):
         part = _load_scores(vectors, vectors.at(scores, offset), remaining)
@@ -213,7 +216,7 @@ def _sum_of_exponentials(vectors: Vectors, scores: Value, width: Value, number: 
 
     reduce_sum = f"llvm.vector.reduce.fadd.v{LANES}f32"
     total = vectors.call(reduce_sum, FLOAT, [FLOAT(0), builder.load(lane_sums)])
-    vectors.store(total, vectors.at(number, 0))
+    vectors.store(total, vectors.at(cell, 0))
 
 
 @vector_loop

@@ -112,13 +112,15 @@ def attend_to_segment(
         token = (task.first_query + query) // layer.group_size
         address = memory.scores + query * memory.score_stride
         scores = floats(address, rounded_up(end_slot - start_slot, LANES))
-        in_place = _mask(scores, layer, block, task.row, token, start_slot, end_slot, end_position)
+        slots_in_order = _mask(
+            scores, layer, block, task.row, token, start_slot, end_slot, end_position
+        )
 
         # The weight of position p is always added to lane p % LANES, so that the order of the sum
         # does not depend on the nodes' slots. Whole vectors can be added while slots equal
         # positions, and the remaining weights are added one at a time.
         lane_sums_address = partials + (query + 1) * partial_bytes - 2 * VECTOR_BYTES
-        whole_vectors = in_place // LANES
+        whole_vectors = slots_in_order // LANES
         scale = bits_of(layer.scale)
         loops.exponentiate((address, len(scores) // LANES, scale, whole_vectors, lane_sums_address))
         lane_sums = floats(lane_sums_address, LANES)

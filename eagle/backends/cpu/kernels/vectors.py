@@ -205,7 +205,11 @@ class Vectors:
         self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_READING, _INTO_L2, _AS_DATA])
 
     def prefetch_weights(self, pointer: Value) -> None:
-        """Prefetch a line of a matrix, into the L1 cache if that has room for two chunks."""
+        """Ask the CPU to fetch a cache line of a weight matrix.
+
+        Weights are fetched well ahead of their use. Zen 5's L1 cache is large enough to keep them
+        until then. On other CPUs they would push out data that is in use, so they wait in L2.
+        """
         level = _INTO_L1 if _IS_ZEN_5 else _INTO_L2
         self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_READING, level, _AS_DATA])
 

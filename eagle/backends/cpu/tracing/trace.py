@@ -95,7 +95,10 @@ class Trace(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Keep torch from importing its compiler, only to hide `__torch_dispatch__` from it."""
+        """Tell torch not to hide this class from `torch.compile`, which never runs in a trace.
+
+        To hide it, torch would import its whole compiler, and that slows every start.
+        """
         return False
 
     def track(self, tensor: Tensor) -> Memory:
