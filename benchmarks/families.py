@@ -48,7 +48,8 @@ from eagle.options import (
 
 PROMPT = list(range(1000, 1128))
 CONTEXT = 1024
-STEPS = 16  # One timing of our decoding covers this many steps. The slower timers take fewer.
+STEPS = 128  # One timing of an engine covers this many steps, as in the standard workload.
+PASSES = 8  # One timing of a bare forward pass covers this many of them.
 TURNS = 7  # Each timer is read this many times, after one reading that warms up.
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3.5-0.8b": {
@@ -78,6 +79,16 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 
+# llama.cpp's converter merges some matrices of Qwen3.5, and ik_llama.cpp cannot read the result.
+# This program runs the converter without those merges.
+CONVERT_WITHOUT_MERGES = """
+import convert_hf_to_gguf
+from conversion.qwen import Qwen3_5TextModel
+
+Qwen3_5TextModel._SHARED_INPUT_MERGES = ()
+convert_hf_to_gguf.main()
+"""
+
 Timer = Callable[[], float]
 """A function that does some work, and returns the seconds that one step of it took."""
 
@@ -102,6 +113,20 @@ def with_mtp_head(model: Path) -> Path:
         files = HeadFiles(head.config, fields, stored_tensors(head), vocabulary=None)
         write_into_target(files, model, copy, torch.bfloat16, copies=[])
     return copy
+
+
+def gguf_for_fork(llama_cpp: Path, model: Path, gguf_type: str) -> Path:
+    """Convert the hybrid model to a GGUF file that ik_llama.cpp can read, and return that file."""
+    model = model.resolve()
+    folder = model.with_name("unmerged")
+    folder.mkdir(exist_ok=True)
+    checkout = LlamaCheckout(llama_cpp, folder)
+    unquantized = checkout.gguf_path(model, "f16")
+    if not unquantized.exists():
+        arguments = [str(model), "--outtype", "f16", "--outfile", str(unquantized)]
+        command = [sys.executable, "-c", CONVERT_WITHOUT_MERGES, *arguments]
+        subprocess.run(command, cwd=llama_cpp, stdout=sys.stderr, check=True)
+    return checkout.gguf(model, gguf_type)
 
 
 def load(folder: Path | str, **options: Any) -> Models:
@@ -144,7 +169,7 @@ def our_tree_timer(models: Models, nodes: int) -> Timer:
 
     @torch.inference_mode()
     def timer() -> float:
-        return mean_seconds(verify, repeats=STEPS // 2)
+        return mean_seconds(verify, repeats=PASSES)
 
     return timer
 
@@ -153,7 +178,7 @@ def transformers_step_timer(folder: Path) -> Timer:
     """Time one cached forward pass of transformers' model, in float32."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     cache = model(torch.tensor([PROMPT[:16]]), logits_to_keep=1).cache
-    tokens = PROMPT[: STEPS // 4]
+    tokens = PROMPT[:PASSES]
 
     @torch.inference_mode()
     def timer() -> float:
@@ -220,7 +245,8 @@ def time_hybrid(folder: Path, llama_cpp: Path | None, ik_llama_cpp: Path | None)
                     if ik_llama_cpp:
                         fork = LlamaCheckout(ik_llama_cpp, folder)
                         flags = ["--run-time-repack", "--log-disable"]
-                        servers["ik_llama.cpp"] = fork.serve(gguf_file, CONTEXT, *flags)
+                        fork_file = gguf_for_fork(llama_cpp, model, gguf_type)
+                        servers["ik_llama.cpp"] = fork.serve(fork_file, CONTEXT, *flags)
                     for name, serving in servers.items():
                         server = stack.enter_context(serving)
                         timers[f"{name}, {gguf_type}"] = partial(llama_cpp_step_seconds, server)

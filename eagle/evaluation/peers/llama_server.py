@@ -83,14 +83,18 @@ class LlamaCheckout:
         for tool in (self._converter, self._server, self._quantizer):
             require(tool.is_file(), f"--llama-cpp {source} has no {tool.relative_to(source)}")
 
+    def gguf_path(self, model: Path, kind: str) -> Path:
+        """Return where the GGUF file of a model is kept, whether or not it exists yet."""
+        # Two models may have folders of the same name, such as `big/final` and `small/final`.
+        path_digest = hashlib.sha256(os.fsencode(model.resolve())).hexdigest()[:8]
+        return self._folder / f"{model.resolve().name}-{path_digest}.{kind}.gguf"
+
     def gguf(self, model: Path, kind: str = "f16", target: Path | None = None) -> Path:
         """Convert a model's folder to a GGUF file of the type `kind`, and return that file.
 
         Converting a head also needs the folder of its `target`.
         """
-        # Two models may have folders of the same name, such as `big/final` and `small/final`.
-        path_digest = hashlib.sha256(os.fsencode(model.resolve())).hexdigest()[:8]
-        path = self._folder / f"{model.resolve().name}-{path_digest}.{kind}.gguf"
+        path = self.gguf_path(model, kind)
         if path.exists():
             return path
 
