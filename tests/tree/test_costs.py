@@ -1,4 +1,5 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,17 @@ def test_a_slower_machine_changes_the_step_and_no_ratio():
         curve.observe(2, 0.024)
     assert curve.step_seconds == pytest.approx(0.02, rel=0.01)
     assert curve.steps() == pytest.approx([1, 1.1, 1.2])
+
+
+@pytest.mark.parametrize("steps_per_node", [0.0, 0.15], ids=["too steep", "too flat"])
+def test_the_slope_follows_live_rounds_that_include_no_plain_step(steps_per_node):
+    curve = CostCurve([0.01 * (1 + 0.05 * nodes) for nodes in range(6)])
+    sizes = random.Random(0).choices([2, 3, 4, 5], k=2000)
+    for nodes in sizes:
+        curve.observe(nodes, 0.008 * (1 + steps_per_node * nodes))
+    assert curve.step_seconds == pytest.approx(0.008, rel=0.02)
+    expected = [1 + steps_per_node * nodes for nodes in range(6)]
+    assert curve.steps() == pytest.approx(expected, rel=0.02)
 
 
 def test_a_plain_step_that_reads_high_does_not_make_small_trees_look_free():

@@ -1,9 +1,11 @@
 """Measure how long the target takes to verify a tree of n nodes.
 
 The curve of that time against n is measured on the live batch, once for each *class* of workloads
-(similar batch size, context length and sampling), and is kept on disk. The curve's shape depends on
-the hardware and stays fixed. The whole curve is scaled to follow the times of live rounds, because
-a machine's speed changes with its load.
+(similar batch size, context length and sampling), and is kept on disk. A machine's load changes
+both the speed of its memory, which sets the time of a plain step, and the speed of its arithmetic,
+which sets the time of each further node. So two numbers make the curve follow the live rounds:
+
+    seconds(n) = slowdown * (measured seconds(n) + extra seconds per node * n)
 """
 
 import hashlib
@@ -35,6 +37,8 @@ _TOO_STEEP_FACTOR = 1.2
 _CHECKED_STEPS = 1.4
 _MAX_STORED_SECONDS = 1e6  # A stored time above this means that the file is damaged.
 _DRIFT_RATE = 0.1  # Each live round corrects this share of the curve's relative error.
+# The slope is corrected more slowly, because a round's time says less about it.
+_SLOPE_DRIFT_RATE = 0.02
 # Contexts shorter than this share one class. Above it, each fourfold length starts a new class.
 _SHORT_CONTEXT = 512
 
@@ -59,32 +63,47 @@ class CostCurve:
         """Interpolate `measured`, which holds the seconds for each of the first few `SIZES`."""
         sizes = SIZES[: len(measured)]
         self._seconds: list[float] = np.interp(range(sizes[-1] + 1), sizes, measured).tolist()
+        # The shortest time is normally that for 0 nodes. If a tree was measured as faster than
+        # that, the time for 0 nodes was too high because of noise.
+        self._plain_step_seconds = min(self._seconds)
         self._slowdown = 1.0  # Live rounds take this many times as long as the measured ones did.
+        self._extra_seconds_per_node = 0.0
+        self._usual_nodes: float | None = None  # This is a moving average of the trees' sizes.
 
     @property
     def step_seconds(self) -> float:
-        """The current time of a plain decoding step.
-
-        This is the shortest time on the curve, which is normally the time for 0 nodes. If a tree
-        was measured as faster than that, the time for 0 nodes was too high because of noise.
-        """
-        return self._slowdown * min(self._seconds)
+        """The current time of a plain decoding step."""
+        return self._slowdown * self._plain_step_seconds
 
     def steps(self) -> list[float]:
         """Return the cost, in plain steps, of verifying 0, 1, 2 and more nodes.
 
         The dips that noise leaves in the measurements are filled in, so the list never decreases.
         """
-        plain_step_seconds = min(self._seconds)
-        running_max = accumulate([plain_step_seconds, *self._seconds[1:]], max)
-        return [seconds / plain_step_seconds for seconds in running_max]
+        tree_seconds = [self._seconds_for(nodes) for nodes in range(1, len(self._seconds))]
+        running_max = accumulate([self._plain_step_seconds, *tree_seconds], max)
+        return [seconds / self._plain_step_seconds for seconds in running_max]
 
     def observe(self, nodes: int, seconds: float) -> None:
-        """Rescale the curve a little towards a round that took `seconds` to verify `nodes`."""
-        predicted = self._slowdown * self._seconds[nodes]
+        """Move the curve a little towards a round that took `seconds` to verify `nodes`."""
+        unscaled_seconds = self._seconds_for(nodes)
         # The ratio is clipped, so that one stall of the machine changes little.
-        ratio = min(max(seconds / predicted, 0.5), 1.5)
+        ratio = min(max(seconds / (self._slowdown * unscaled_seconds), 0.5), 1.5)
         self._slowdown *= 1 + _DRIFT_RATE * (ratio - 1)
+
+        if self._usual_nodes is None:
+            self._usual_nodes = nodes
+        # The slowdown fits the curve to the usual size of tree. So if larger trees take longer than
+        # predicted, or smaller trees take less, the curve is too flat.
+        further_nodes = nodes - self._usual_nodes
+        error_per_node = (ratio - 1) * unscaled_seconds * further_nodes / (1 + further_nodes**2)
+        self._extra_seconds_per_node += _SLOPE_DRIFT_RATE * error_per_node
+        self._usual_nodes += _DRIFT_RATE * further_nodes
+
+    def _seconds_for(self, nodes: int) -> float:
+        """Return the time to verify `nodes` with the corrected slope, before the slowdown."""
+        corrected = self._seconds[nodes] + self._extra_seconds_per_node * nodes
+        return max(corrected, self._plain_step_seconds)
 
 
 class Costs:
