@@ -6,6 +6,7 @@
 
 Each block of figures on that page opens with a comment that names its command. This script runs the
 command, and replaces the block with the output and the CPU's name. Run nothing else meanwhile.
+After the peers' tables have changed, run speed_plot.py and update the README's table.
 """
 
 import argparse
