@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 from racing import (
     LARGE_TARGET,
+    LONG_CONTEXT,
     NEW_TOKENS,
     Arm,
     Prompts,
@@ -43,8 +44,6 @@ from eagle.options import DEFAULT_TARGET, TargetOptions
 from eagle.tree.auto import by_cost
 from eagle.tree.auto.calibration import Calibration
 from eagle.tree.auto.pacer import Pacer
-
-LONG_CONTEXT = 4000
 
 
 def load(base_model_path: str = DEFAULT_TARGET, **options: Any) -> Models:

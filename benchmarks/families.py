@@ -223,6 +223,30 @@ def report(timers: dict[str, Timer]) -> None:
     print()
 
 
+def peer_timers(
+    stack: ExitStack,
+    model: Path,
+    folder: Path,
+    gguf_type: str,
+    llama_cpp: Path,
+    ik_llama_cpp: Path | None,
+) -> dict[str, Timer]:
+    """Start each peer's server, which runs until `stack` is closed, and return their timers."""
+    checkout = LlamaCheckout(llama_cpp, folder)
+    servers = {"llama.cpp": checkout.serve(checkout.gguf(model, gguf_type), CONTEXT)}
+    if ik_llama_cpp:
+        fork = LlamaCheckout(ik_llama_cpp, folder)
+        flags = ["--run-time-repack", "--log-disable"]
+        fork_file = gguf_for_fork(llama_cpp, model, gguf_type)
+        servers["ik_llama.cpp"] = fork.serve(fork_file, CONTEXT, *flags)
+
+    timers: dict[str, Timer] = {}
+    for name, serving in servers.items():
+        server = stack.enter_context(serving)
+        timers[f"{name}, {gguf_type}"] = partial(llama_cpp_step_seconds, server)
+    return timers
+
+
 def time_hybrid(folder: Path, llama_cpp: Path | None, ik_llama_cpp: Path | None) -> None:
     model = with_mtp_head(random_model("qwen3.5-0.8b", folder))
     gguf_types = {"none": ("f16", "bf16"), "int4": ("q4_0",)}
@@ -238,18 +262,8 @@ def time_hybrid(folder: Path, llama_cpp: Path | None, ik_llama_cpp: Path | None)
                 # for it.
                 timers["transformers, float32"] = transformers_step_timer(model)
             if llama_cpp:
-                checkout = LlamaCheckout(llama_cpp, folder)
                 for gguf_type in gguf_types[precision]:
-                    gguf_file = checkout.gguf(model, gguf_type)
-                    servers = {"llama.cpp": checkout.serve(gguf_file, CONTEXT)}
-                    if ik_llama_cpp:
-                        fork = LlamaCheckout(ik_llama_cpp, folder)
-                        flags = ["--run-time-repack", "--log-disable"]
-                        fork_file = gguf_for_fork(llama_cpp, model, gguf_type)
-                        servers["ik_llama.cpp"] = fork.serve(fork_file, CONTEXT, *flags)
-                    for name, serving in servers.items():
-                        server = stack.enter_context(serving)
-                        timers[f"{name}, {gguf_type}"] = partial(llama_cpp_step_seconds, server)
+                    timers |= peer_timers(stack, model, folder, gguf_type, llama_cpp, ik_llama_cpp)
             report(timers)
 
 

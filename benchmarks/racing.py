@@ -10,19 +10,17 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from eagle.builder.method import Method
-from eagle.core.tensors import zeros_in_huge_pages
 from eagle.evaluation.analysis.bootstrap import interval, resample
 from eagle.evaluation.analysis.metrics import Totals, pool
+from eagle.evaluation.peers.hf_generate import WARM_UP_TOKENS
 from eagle.evaluation.questions.reader import QuestionOptions, read_questions
 from eagle.evaluation.report.formatting import format_with_interval
 from eagle.models.loaded import Models
 from eagle.options import DraftOptions, SamplingOptions
 
 NEW_TOKENS = 128
-WARM_UP_TOKENS = 8
+LONG_CONTEXT = 4000
 LARGE_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _NEWS_ARTICLES = 40
 
@@ -143,24 +141,3 @@ def print_speedups(results: Results, prefix: str = "") -> None:
             same_ids = same_ids_cell(arm_results, base_results)
         speed = f"{totals.tokens_per_second:.1f}"
         print_row(prefix + name, speed, f"{totals.tau:.2f}", speedup, same_ids)
-
-
-class MemorySpeed:
-    """Measures how fast torch's threads read memory, which sets the floor of a decoding step."""
-
-    # This is far more than a CPU's caches hold.
-    _BYTES = 400_000_000
-
-    def __init__(self) -> None:
-        # The memory is written once, because pages of untouched zeros would be read from a cache.
-        self._memory = zeros_in_huge_pages(self._BYTES).view(torch.float32).fill_(1)
-        self._seconds: list[float] = []
-
-    def sample(self) -> None:
-        for _ in range(5):
-            started = time.perf_counter()
-            self._memory.sum()
-            self._seconds.append(time.perf_counter() - started)
-
-    def seconds_to_read(self, num_bytes: float) -> float:
-        return statistics.fmean(self._seconds) * num_bytes / self._BYTES
