@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from memory_speed import MemorySpeed
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from eagle.builder.method import Method
@@ -130,9 +131,9 @@ def gguf_for_fork(llama_cpp: Path, model: Path, gguf_type: str) -> Path:
 
 
 def load(folder: Path | str, **options: Any) -> Models:
-    # With the default threads, our engine would take the peers' turns for a busy neighbour.
-    threads = torch.get_num_threads()
-    return Models(TargetOptions(str(folder), device="cpu", threads=threads, **options))
+    models = Models(TargetOptions(str(folder), device="cpu", **options))
+    models.cores.ignore_other_processes()
+    return models
 
 
 def mean_seconds(work: Callable[[], object], repeats: int = 1) -> float:
@@ -194,17 +195,6 @@ def llama_cpp_step_seconds(server: LlamaServer) -> float:
     """Return the mean seconds of llama.cpp's step. As with ours, the prefill makes one token."""
     timings = server.complete(PROMPT, STEPS + 1)["timings"]
     return timings["predicted_ms"] / 1000 / (timings["predicted_n"] - 1)
-
-
-def memory_read_timer(num_bytes: int) -> Timer:
-    """Time reading this many bytes on torch's threads, by a sum or a product if that is faster."""
-    row_width = 4096
-    matrix = torch.ones(num_bytes // torch.float32.itemsize // row_width, row_width)
-
-    def timer() -> float:
-        return min(mean_seconds(matrix.sum), mean_seconds(lambda: matrix @ matrix[0]))
-
-    return timer
 
 
 def report(timers: dict[str, Timer]) -> None:
@@ -283,8 +273,9 @@ def time_experts(folder: Path) -> None:
             num_weights += math.prod(shape)
     num_bytes = int(num_weights * torch.bfloat16.itemsize)
 
+    memory = MemorySpeed()
     timers = {
-        f"reading {num_bytes / 1e6:.0f} MB": memory_read_timer(num_bytes),
+        f"reading {num_bytes / 1e6:.0f} MB": lambda: memory.sample() * num_bytes,
         "ours": our_step_timer(models),
     }
     report(timers)

@@ -13,7 +13,7 @@ import time
 from typing import Any, cast
 from unittest.mock import patch
 
-import torch
+from memory_speed import MemorySpeed
 from racing import (
     LONG_CONTEXT,
     NEW_TOKENS,
@@ -26,34 +26,12 @@ from racing import (
 from torch import nn
 
 from eagle.core.frontier import MergedFrontier
-from eagle.core.tensors import zeros_in_huge_pages
 from eagle.heads.base import HeadDrafter
 from eagle.models.loaded import Models
 from eagle.nn.linear import PackedLinear
 from eagle.options import TargetOptions
 
 STARTS = 9
-
-
-class MemorySpeed:
-    """Measures how fast torch's threads read memory, which sets the floor of a decoding step."""
-
-    # This is far more than a CPU's caches hold.
-    _BYTES = 400_000_000
-
-    def __init__(self) -> None:
-        # The memory is written once, because pages of untouched zeros would be read from a cache.
-        self._memory = zeros_in_huge_pages(self._BYTES).view(torch.float32).fill_(1)
-        self._seconds: list[float] = []
-
-    def sample(self) -> None:
-        for _ in range(5):
-            started = time.perf_counter()
-            self._memory.sum()
-            self._seconds.append(time.perf_counter() - started)
-
-    def seconds_to_read(self, num_bytes: float) -> float:
-        return statistics.fmean(self._seconds) * num_bytes / self._BYTES
 
 
 def packed_bytes(*modules: Any) -> int:

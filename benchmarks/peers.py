@@ -245,11 +245,8 @@ def main() -> None:
     os.environ["CI"] = "true"  # With this, OpenVINO's tools send no usage statistics.
 
     target = TARGETS[options.target]
-    # With the default threads, our engine would take the peers' turns for a busy neighbour.
-    threads = torch.get_num_threads()
-    models = Models(
-        TargetOptions(target, device="cpu", quantize=options.precision, threads=threads)
-    )
+    models = Models(TargetOptions(target, device="cpu", quantize=options.precision))
+    models.cores.ignore_other_processes()
     # The small model has a head. The large one is drafted by the small one, in every engine.
     drafting: dict[str, Any] = {} if target == DEFAULT_TARGET else {"drafter_path": DEFAULT_TARGET}
     arms = {

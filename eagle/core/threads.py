@@ -56,17 +56,25 @@ class Cores:
     def __init__(self, threads: int | None) -> None:
         """A count that the user gave, in `threads` or OMP_NUM_THREADS, is never lowered."""
         self._requested_threads = threads
-        self._is_set_by_user = bool(threads or os.environ.get("OMP_NUM_THREADS"))
+        self._is_fixed = bool(threads or os.environ.get("OMP_NUM_THREADS"))
         self._free_cores = math.inf
         self._last_time = -math.inf
         self._last_busy_seconds = 0.0
 
         if threads:
             torch.set_num_threads(threads)
-        elif not self._is_set_by_user:
+        elif not self._is_fixed:
             allowed_cores = quota()
             if allowed_cores < torch.get_num_threads():
                 torch.set_num_threads(max(1, int(allowed_cores)))
+
+    def ignore_other_processes(self) -> None:
+        """Keep the present number of threads from now on, however busy the cores are.
+
+        A benchmark needs this if it takes turns with an engine in another process. Each turn would
+        otherwise start with fewer threads, because the cores were busy just before it.
+        """
+        self._is_fixed = True
 
     @contextmanager
     def share(self) -> Iterator[None]:
@@ -78,7 +86,7 @@ class Cores:
         usual_threads = torch.get_num_threads()
         if self._requested_threads:
             threads = self._requested_threads
-        elif self._is_set_by_user or usual_threads == 1:
+        elif self._is_fixed or usual_threads == 1:
             threads = usual_threads
         else:
             threads = self._count_free_cores(usual_threads)

@@ -19,7 +19,6 @@ import torch
 
 from eagle.builder.method import Method
 from eagle.core.records import Request
-from eagle.core.threads import Cores
 from eagle.evaluation.analysis.bootstrap import with_intervals
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.peers.hf_generate import WARM_UP_TOKENS, hf_generate, load_peer
@@ -79,9 +78,7 @@ def benchmark(
         gguf_folder = Path(resources.enter_context(tempfile.TemporaryDirectory()))
         checkout = LlamaCheckout(llama_source, gguf_folder) if llama_source else None
         if checkout:
-            # With the default threads, our engine would take llama.cpp's turns for a busy
-            # neighbour, and start each of its own turns with fewer threads.
-            method.models.cores = Cores(torch.get_num_threads())
+            method.models.cores.ignore_other_processes()
 
         # Our peak memory is measured on the longest prompt, before any other engine is loaded.
         method.warm_up(requests[0].token_prompt)

@@ -18,6 +18,7 @@ The functions that take a `Vectors` emit SIMD instructions. `vectors.at(address,
 is the pointer that lies `count * stride` bytes past `address`.
 """
 
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -187,9 +188,10 @@ def scan(run: int, arguments: int, share: int) -> None:
                 for ancestor in range(parent + 1):
                     if visible[ancestor]:
                         ancestor_address = entry_address(scratch, row, ancestor, layer)
-                        _apply_slot(
+                        state_update = _state_update(
                             state, working_state, key_dim, value_dim, ancestor_address, offsets
                         )
+                        _apply(state_update)
                         state = working_state
 
             # After its queries, a token's inputs are laid out as a scratch slot is.
@@ -213,9 +215,10 @@ def scan(run: int, arguments: int, share: int) -> None:
                     update[i] = gate * (update[i] - decay * predicted[i])
 
             query = queries + offsets.key  # The queries are laid out as the keys are.
-            _apply_slot(
-                state, working_state, key_dim, value_dim, slot_address, offsets, query, output
+            state_update = _state_update(
+                state, working_state, key_dim, value_dim, slot_address, offsets
             )
+            _apply_and_query((query, output, *state_update))
             working_slot = slot
 
     # This write keeps `workspace` alive until here. numba frees an array after its last use, and
@@ -289,7 +292,7 @@ def _advance(run: int, arguments: int, share: int) -> None:
         state = entry_address(states, path[_STATE_PAGE], layer, head)
         for depth in range(path[_PATH_LENGTH]):
             slot_address = entry_address(scratch, path[_BATCH_ROW], path[_PATH + depth], layer)
-            _apply_slot(state, state, key_dim, value_dim, slot_address, offsets)
+            _apply(_state_update(state, state, key_dim, value_dim, slot_address, offsets))
 
 
 @helper
@@ -324,32 +327,47 @@ def _slot_offsets(
 
 
 @helper
-def _apply_slot(
+def _state_update(
     old_state: int,
     new_state: int,
     key_dim: int,
     value_dim: int,
     slot_address: int,
     offsets: _SlotOffsets,
-    query: int = 0,
-    output: int = 0,
-) -> None:
-    """Apply the scratch slot at `slot_address` to `old_state`, and write `new_state`.
-
-    The two states may have the same address. Unless `output` is 0, `query @ new_state` is written
-    there. Doing both at once saves a pass over the state, which is too large for the L1 cache.
-    """
+) -> tuple[int, ...]:
+    """Return the arguments of `_apply` for the scratch slot at `slot_address`."""
     log_decay = floats(slot_address + offsets.log_decay, 1)[0]
     decay_bits = bits_of(np.exp(log_decay))
     key = slot_address + offsets.key
     update = slot_address + offsets.update
-    _decay_and_add(
-        (old_state, new_state, key_dim, value_dim, decay_bits, key, update, query, output)
-    )
+    return old_state, new_state, key_dim, value_dim, decay_bits, key, update
 
 
 @vector_loop
-def _decay_and_add(
+def _apply(vectors: Vectors, *state_update: Value) -> None:
+    """Update a state, as `_updated_vectors` describes."""
+    for _ in _updated_vectors(vectors, *state_update):
+        pass
+
+
+@vector_loop
+def _apply_and_query(vectors: Vectors, query: Value, out: Value, *state_update: Value) -> None:
+    """Update a state, and write `query` [key_dim] times the new state to `out`.
+
+    Doing both at once saves a pass over the state, which is too large for the L1 cache.
+    """
+    _, _, _, value_dim, *_ = state_update
+    for offset, _ in vectors.loop_over_floats(value_dim):
+        vectors.store(constant(0), vectors.at(out, offset))
+
+    for row, offset, state_part in _updated_vectors(vectors, *state_update):
+        query_number = vectors.broadcast(vectors.load(vectors.at(query, row, FLOAT_BYTES), FLOAT))
+        out_pointer = vectors.at(out, offset)
+        total = vectors.multiply_add(query_number, state_part, vectors.load(out_pointer))
+        vectors.store(total, out_pointer)
+
+
+def _updated_vectors(
     vectors: Vectors,
     old_state: Value,
     new_state: Value,
@@ -358,47 +376,29 @@ def _decay_and_add(
     decay_bits: Value,
     key: Value,
     update: Value,
-    query: Value,
-    out: Value,
-) -> None:
-    """Write `decay * old_state + outer(key, update)` to `new_state` [key_dim, value_dim].
+) -> Iterator[tuple[Value, Value, Value]]:
+    """Emit a loop that writes `decay * old_state + outer(key, update)` to `new_state`.
 
-    Unless `out` is 0, also write `query` [key_dim] times the new state to it.
+    The states are [key_dim, value_dim], and may have the same address. For each SIMD vector of the
+    new state, this yields its row, its offset in bytes within the row, and the vector itself.
 
     `decay_bits` holds the bits of the float32 `decay`, because a `vector_loop` takes only integers.
     Only whole SIMD vectors are read and written, so `value_dim` must be a multiple of their length.
     """
     decay = vectors.broadcast_bits(decay_bits)
     row_bytes = vectors.builder.mul(value_dim, INDEX(FLOAT_BYTES))
-
-    def emit_loop(*, has_query: bool) -> None:
-        for row in vectors.loop(key_dim):
-            key_number = vectors.broadcast(vectors.load(vectors.at(key, row, FLOAT_BYTES), FLOAT))
-            if has_query:
-                query_number = vectors.load(vectors.at(query, row, FLOAT_BYTES), FLOAT)
-            old_row = vectors.at(old_state, row, row_bytes)
-            new_row = vectors.at(new_state, row, row_bytes)
-            for offset, _ in vectors.loop_over_floats(value_dim):
-                old_pointer = vectors.at(old_row, offset)
-                vectors.prefetch(vectors.at(old_pointer, _PREFETCH_BYTES))
-                decayed = vectors.builder.fmul(vectors.load(old_pointer), decay)
-                update_part = vectors.load(vectors.at(update, offset))
-                result = vectors.multiply_add(key_number, update_part, decayed)
-                vectors.store(result, vectors.at(new_row, offset))
-                if has_query:
-                    out_pointer = vectors.at(out, offset)
-                    factor = vectors.broadcast(query_number)
-                    total = vectors.multiply_add(factor, result, vectors.load(out_pointer))
-                    vectors.store(total, out_pointer)
-
-    has_output = vectors.builder.icmp_signed("!=", out, INDEX(0))
-    with vectors.builder.if_else(has_output) as (with_output, without_output):
-        with with_output:
-            for offset, _ in vectors.loop_over_floats(value_dim):
-                vectors.store(constant(0), vectors.at(out, offset))
-            emit_loop(has_query=True)
-        with without_output:
-            emit_loop(has_query=False)
+    for row in vectors.loop(key_dim):
+        key_number = vectors.broadcast(vectors.load(vectors.at(key, row, FLOAT_BYTES), FLOAT))
+        old_row = vectors.at(old_state, row, row_bytes)
+        new_row = vectors.at(new_state, row, row_bytes)
+        for offset, _ in vectors.loop_over_floats(value_dim):
+            old_pointer = vectors.at(old_row, offset)
+            vectors.prefetch(vectors.at(old_pointer, _PREFETCH_BYTES))
+            decayed = vectors.builder.fmul(vectors.load(old_pointer), decay)
+            update_part = vectors.load(vectors.at(update, offset))
+            result = vectors.multiply_add(key_number, update_part, decayed)
+            vectors.store(result, vectors.at(new_row, offset))
+            yield row, offset, result
 
 
 @vector_loop

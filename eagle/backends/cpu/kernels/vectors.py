@@ -200,9 +200,11 @@ class Vectors:
     def store(self, value: Value, pointer: Value) -> None:
         self.builder.store(value, self.builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
-    def prefetch(self, pointer: Value) -> None:
+    def prefetch(
+        self, pointer: Value, level: Value = _INTO_L2, purpose: Value = _FOR_READING
+    ) -> None:
         """Ask the CPU to fetch a cache line. An invalid address does no harm."""
-        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_READING, _INTO_L2, _AS_DATA])
+        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, purpose, level, _AS_DATA])
 
     def prefetch_weights(self, pointer: Value) -> None:
         """Ask the CPU to fetch a cache line of a weight matrix.
@@ -210,12 +212,11 @@ class Vectors:
         Weights are fetched well ahead of their use. Zen 5's L1 cache is large enough to keep them
         until then. On other CPUs they would push out data that is in use, so they wait in L2.
         """
-        level = _INTO_L1 if _IS_ZEN_5 else _INTO_L2
-        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_READING, level, _AS_DATA])
+        self.prefetch(pointer, _INTO_L1 if _IS_ZEN_5 else _INTO_L2)
 
     def prefetch_for_writing(self, pointer: Value) -> None:
         """Ask the CPU to take a cache line away from any other core that holds a copy."""
-        self.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _FOR_WRITING, _INTO_L1, _AS_DATA])
+        self.prefetch(pointer, _INTO_L1, _FOR_WRITING)
 
     def broadcast(self, number: Value, lanes: int = LANES) -> Value:
         """Return a vector that has `number` in every lane."""
