@@ -24,6 +24,10 @@ class PromptTooLong(EagleError):
     """A prompt does not fit in the context, or is over a server's limit."""
 
 
+class BadImage(EagleError):
+    """An image is missing, damaged, too large, or of a kind that the target cannot read."""
+
+
 class UnsoundPair(EagleError):
     """A tree policy and an acceptance rule together would change the target's distribution."""
 

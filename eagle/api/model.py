@@ -288,11 +288,11 @@ class Model:
         """Return a prompt's token ids, for `Engine.add_request`.
 
         A text or a list of messages goes through the chat template. The result is a list, unless
-        the target also reads a source text or audio. It is then a `TokenPrompt`, which holds
-        those inputs as well as the ids.
+        the target also reads a source text or audio, or the prompt has images. It is then a
+        `TokenPrompt`, which holds those as well as the ids.
         """
         token_prompt = tokenize_prompt(self._models.target, prompt, system_prompt)
-        return token_prompt if token_prompt.inputs else token_prompt.tokens
+        return token_prompt if token_prompt.inputs or token_prompt.images else token_prompt.tokens
 
     def decode(self, generation: Generation) -> str:
         """Return the text so far of an answer that `Engine.step` returned."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from eagle.conversations.audio import AUDIO
-from eagle.conversations.media import refuse_media_in_prompt
+from eagle.conversations.image_parts import with_absolute_paths, with_standard_images
+from eagle.conversations.images import IMAGE_SUFFIXES
 from eagle.errors import EagleError, require
 from eagle.models.target import Target
 from eagle.text.token_prompt import TokenPrompt
@@ -19,8 +20,12 @@ def tokenize_prompt(target: Target, prompt: Prompt, system_prompt: str | None) -
     """Return a prompt's tokens. A text or a list of messages goes through the chat template."""
     if isinstance(prompt, TokenPrompt):
         return prompt
-    refuse_media_in_prompt(prompt)
     if isinstance(prompt, Path):
+        require(
+            prompt.suffix.lower() not in IMAGE_SUFFIXES,
+            f"{prompt} is an image, but a path by itself stands for a recording; put it into a "
+            'message, as the part {"type": "image", "image": PATH}',
+        )
         return target.chat.prompt([], {AUDIO: prompt})
     if isinstance(prompt, str):
         require(prompt.strip(), "the prompt is empty")
@@ -31,7 +36,8 @@ def tokenize_prompt(target: Target, prompt: Prompt, system_prompt: str | None) -
         if all(isinstance(item, Integral) for item in items):
             return target.prompt_from_ids([int(token) for token in items])
         if all(isinstance(item, Mapping) and "role" in item for item in items):
-            return _chat_prompt(target, list(items), system_prompt)
+            messages = with_absolute_paths(map(with_standard_images, items), Path.cwd())
+            return _chat_prompt(target, messages, system_prompt)
     raise EagleError(
         "a prompt must be a text, a list of messages with a role and a content, or a list of "
         f"token ids, not {str(prompt)[:80]!r}; generate() takes a list of such prompts"

@@ -23,13 +23,14 @@ from eagle.core.policy import TreePolicy
 from eagle.core.records import Request
 from eagle.core.rule import AcceptRule, ChildSelection
 from eagle.core.sampling import Sampler
+from eagle.core.target import IMAGES_NEED_TUNED_PATH
 from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.model import ModelDrafter
 from eagle.engine.engine import Engine
 from eagle.engine.proposer import Speculation, check_sound
 from eagle.engine.stops import Stops
 from eagle.engine.window import Window
-from eagle.errors import require
+from eagle.errors import BadImage, require
 from eagle.models.loaded import Models
 from eagle.models.target import Target
 from eagle.options import DraftOptions, SamplingOptions
@@ -148,6 +149,8 @@ class Method:
                 prompt = self.models.target.chat.with_thought_skipped(prompt)
             request = Request.of(prompt, sampling, continues=raw, prepared=prepared)
             self.models.stops.check(request, vocab_size, label)
+            if request.images:
+                require(self.models.decoder.reads_images, IMAGES_NEED_TUNED_PATH, BadImage)
             requests.append(request)
         return requests
 

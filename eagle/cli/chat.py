@@ -1,5 +1,6 @@
 """The `eagle chat` command."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -11,20 +12,25 @@ from rich.console import Console
 from eagle.cli.parser import Parser
 from eagle.cli.printing import answer_figures
 from eagle.cli.running import announce, starting_up
+from eagle.conversations.image_parts import user_message
 from eagle.conversations.script import Message
 from eagle.core.records import Generation, Request
-from eagle.errors import EagleError
+from eagle.errors import EagleError, require
 from eagle.options import DraftOptions, InteractiveSamplingOptions, TargetOptions, check_range
 from eagle.utils.terminal import printable
 
 if TYPE_CHECKING:
     from eagle.builder.method import Method
     from eagle.engine.engine import Engine
+    from eagle.text.chat import Chat
 
 # A token's colour shows where it came from. The server's page uses the same colours.
 _COLOURS = {"target": "yellow", "lookup": "cyan"}
 _OTHER_DRAFTERS_COLOUR = "green"
-_HELP = "/clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."
+_HELP = (
+    "/image FILE attaches an image to your next message, /clear starts again, Ctrl-C stops an "
+    "answer, and /exit or Ctrl-D leaves."
+)
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,7 @@ def _converse(method: "Method", system_prompt: str | None, console: Console) -> 
     if system_prompt:
         system_messages.append({"role": "system", "content": system_prompt})
     history = system_messages
+    attached: list[str] = []  # These images go with the next message.
 
     # One engine serves all the turns, so that each turn starts from the cache of the one before.
     # With --adapt, the head learns while the user types.
@@ -94,9 +101,15 @@ def _converse(method: "Method", system_prompt: str | None, console: Console) -> 
     for line in _typed_lines():
         if line == "/clear":
             history = system_messages
+            attached = []
+            continue
+        command, _, argument = line.partition(" ")
+        if command == "/image":
+            attached += _checked_image(chat, argument)
             continue
 
-        messages = [*history, {"role": "user", "content": line}]
+        messages = [*history, user_message(line, attached)]
+        attached = []
         try:
             request = method.request(chat.prompt(messages), label="the conversation", seed=None)
         except EagleError as error:
@@ -109,6 +122,22 @@ def _converse(method: "Method", system_prompt: str | None, console: Console) -> 
             history = [*messages, {"role": "assistant", "content": reply}]
             print(answer_figures(answer, method), file=sys.stderr)
     engine.teaching.close()  # This stops the thread in which the head learns, with --adapt.
+
+
+def _checked_image(chat: "Chat", typed_path: str) -> list[str]:
+    """Return an image's file as a list of one `data:` URL, or print why it cannot be attached.
+
+    The conversation keeps the file's bytes, so the file may change or vanish afterwards.
+    """
+    # A terminal puts quotes around the path of a file that is dragged into it.
+    path = os.path.expanduser(typed_path.strip().strip("'\""))
+    try:
+        require(path, "give the image's path, as in /image photo.jpg")
+        prompt = chat.prompt([user_message("", [path])])
+        return [prompt.images[0].source.as_data_url()]
+    except EagleError as error:
+        print(printable(str(error)), file=sys.stderr)
+        return []
 
 
 def _typed_lines() -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tyro.conf import Positional
+from tyro.conf import Positional, UseAppendAction
 
 from eagle.cli.parser import Parser
 from eagle.cli.printing import answer_figures
@@ -28,6 +28,9 @@ class GenerateOptions:
 
     prompt: Positional[str | None] = None
     """The user's message. It goes through the model's chat template."""
+    image: UseAppendAction[tuple[Path, ...]] = ()
+    """An image for a vision-language target, which it sees before the message. Repeat this flag
+    for several images."""
     audio: Path | None = None
     """Speech for a Whisper target, in place of the prompt: WAV, FLAC, MP3, OGG or M4A."""
     target: TargetOptions = field(default_factory=TargetOptions)
@@ -45,6 +48,7 @@ PARSER = Parser(
 def command(arguments: Sequence[str], program: str) -> None:
     options = PARSER.parse(arguments, program)
     if options.prompt is None:
+        require(not options.image, "--image needs a prompt, such as 'Describe this image.'")
         require(options.audio, "give a prompt, or --audio")
     else:
         require(not options.audio, "give a prompt or --audio, not both")
@@ -52,13 +56,15 @@ def command(arguments: Sequence[str], program: str) -> None:
     announce(program, f"answering with {options.target.base_model_path}")
     with starting_up():
         from eagle.builder.method import Method
+        from eagle.conversations.image_parts import user_message
         from eagle.models.answer_reading import TextStream
         from eagle.models.loaded import Models
 
-        method = Method(Models(options.target), options.draft, options.sampling)
-        chat = method.models.target.chat
+        models = Models(options.target)
+        chat = models.target.chat
         variables = {AUDIO: options.audio} if options.audio else {}
-        prompt = chat.prompt([{"role": "user", "content": options.prompt}], variables)
+        prompt = chat.prompt([user_message(options.prompt or "", options.image)], variables)
+        method = Method(models, options.draft, options.sampling)
         request = method.request(prompt)
         method.warm_up(prompt)
 

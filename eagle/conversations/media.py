@@ -1,18 +1,17 @@
-"""Refuse images, videos and other media, which this project cannot pass to a target.
+"""Refuse videos and other media, which this project cannot pass to a target.
 
 A chat template that is given only a conversation's text renders it without complaint, so the
-target would answer a question about a picture that it never saw. Every record and every message is
-therefore checked here first. Data sets and clients attach such an input in one of two places:
+target would answer a question about a film that it never saw. Every record and every message is
+therefore checked here, once `image_parts.py` has taken out the images that it can read. Data sets
+and clients attach such an input in one of two places:
 
-- in a field of the record or of a message, as LLaVA's `image`, and TRL's and Ollama's `images`;
-- in a part of a message's content, as OpenAI's `{"type": "image_url"}`.
+- in a field of the record or of a message, as LLaVA's `video`;
+- in a part of a message's content, as OpenAI's `{"type": "input_audio"}`.
 """
 
 import math
-import mimetypes
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from eagle.errors import EagleError, require
@@ -36,10 +35,10 @@ _EMPTY_CELLS = ("", "[]", "None", "null", "nan", "NaN")
 
 
 def refuse_media(record: Mapping[Any, Any]) -> None:
-    """Refuse a record that has an image or the like in one of its fields."""
+    """Refuse a record that has a video or the like in one of its fields."""
     for name, value in record.items():
         kind = _media_kind(name)
-        if kind and not _is_empty(value):
+        if kind and not is_empty(value):
             raise _refusal(f"the field `{name}` holds {kind}", kind)
 
 
@@ -64,29 +63,6 @@ def texts_of_parts(parts: list[Any] | tuple[Any, ...]) -> list[str]:
     return [part["text"] for part in parts]
 
 
-def refuse_media_in_prompt(prompt: object) -> None:
-    """Refuse media in a prompt given to the Python API.
-
-    Such a prompt is not validated as a row of a data set, so it needs this separate check.
-    """
-    if isinstance(prompt, Path):
-        # A path stands for a recording. A video file is allowed, because its sound can be read.
-        media_type = mimetypes.guess_type(prompt.name)[0] or ""
-        if media_type.startswith("image/"):
-            raise _refusal(f"{prompt} is an image", "an image")
-
-    messages = prompt if isinstance(prompt, list | tuple) else [prompt]
-    for message in messages:
-        if not isinstance(message, Mapping):
-            continue
-        refuse_media_part(message)
-        content = message.get("content")
-        if isinstance(content, Mapping):
-            refuse_media_part(content)
-        elif isinstance(content, list | tuple):
-            texts_of_parts(content)  # This call refuses every part that is not text.
-
-
 def _media_kind(name: object) -> str | None:
     """Return the kind of media that a field's name or a part's type stands for, or None."""
     if not isinstance(name, str):
@@ -98,12 +74,12 @@ def _media_kind(name: object) -> str | None:
     return _MEDIA_KINDS[match.lastindex - 1]
 
 
-def _is_empty(value: object) -> bool:
+def is_empty(value: object) -> bool:
     """Say whether a field holds nothing, as in the text-only rows of a table that has images."""
     if isinstance(value, Mapping):
-        return all(map(_is_empty, value.values()))
+        return all(map(is_empty, value.values()))
     if isinstance(value, list | tuple):
-        return all(map(_is_empty, value))
+        return all(map(is_empty, value))
     if isinstance(value, str):
         return value.strip() in _EMPTY_CELLS
     if isinstance(value, float):
@@ -115,7 +91,12 @@ def _refusal(fact: str, kind: str) -> EagleError:
     """Return an error that states `fact`, and says that this kind of media is not supported."""
     if kind == "audio":
         limit = "audio is supported only as the path in a record's `audio`, in place of a prompt"
+    elif kind == "an image":
+        limit = (
+            "an image is read only from a user's message or a row's `image` or `images`, as a "
+            "path, a data: URL or a file's bytes"
+        )
     else:
-        noun = kind.split()[-1]  # This drops the article: "an image" becomes "image".
+        noun = kind.split()[-1]  # This drops the article: "a video" becomes "video".
         limit = f"{noun}s are not supported"
     return EagleError(f"{fact}, but {limit}; remove it to use the text alone")

@@ -15,7 +15,9 @@ from typing import Any, TextIO
 
 from eagle.conversations.audio import AUDIO, AUDIO_SUFFIXES
 from eagle.conversations.cells import list_in, looks_like_a_list
+from eagle.conversations.images import IMAGE_SUFFIXES
 from eagle.conversations.schema import (
+    FOLDER_KEY,
     MESSAGE_KEYS,
     PROMPT_KEYS,
     TOKEN_KEYS,
@@ -34,6 +36,7 @@ _PARQUET_SUFFIX = ".parquet"
 _TEXT_SUFFIXES = (".txt", ".text", "")
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*["{])')
 _SNIFFED_CHARACTERS = 4096
+_IMAGE_PROMPT = "Describe this image."  # A folder of bare images asks this about each.
 
 # A table must have at least one of these columns.
 _PROMPT_COLUMNS = {*MESSAGE_KEYS, *PROMPT_KEYS, *TOKEN_KEYS}
@@ -67,7 +70,7 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> P
 
 def file_rows(path: Path) -> PlacedRows:
     """Yield the place and the row of each record in one file."""
-    rows = ((where, _with_absolute_audio_path(row, path)) for where, row in _stored_rows(path))
+    rows = ((where, _with_folder(row, path)) for where, row in _stored_rows(path))
     return _warn_of_unread_inputs(rows)
 
 
@@ -86,24 +89,35 @@ def table_delimiter(path: Path) -> str:
 
 
 def _folder_rows(folder: Path, source: str) -> PlacedRows:
-    """Read all JSON and parquet files under a folder. If it has none, list its audio files."""
+    """Read all JSON and parquet files under a folder. If it has none, list its media."""
     paths = sorted(folder.rglob("[!.]*"))  # The pattern leaves out hidden files.
     data_files = [path for path in paths if _suffix(path) in (*_JSON_SUFFIXES, _PARQUET_SUFFIX)]
     if data_files:
         return chain.from_iterable(file_rows(path) for path in data_files)
 
     recordings = [path for path in paths if _suffix(path) in AUDIO_SUFFIXES]
+    if recordings:
+        return ((str(path), {AUDIO: str(path.absolute())}) for path in recordings)
+
+    images = [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
     # The error also names .ckpt feature files, which training has already looked for.
-    require(recordings, f"{source} holds no JSON, JSON Lines, parquet, .ckpt or audio files")
-    return ((str(path), {AUDIO: str(path.absolute())}) for path in recordings)
+    require(images, f"{source} holds no JSON, JSON Lines, parquet, .ckpt, audio or image files")
+    return (
+        (str(path), {"image": str(path.absolute()), "prompt": _IMAGE_PROMPT}) for path in images
+    )
 
 
-def _with_absolute_audio_path(row: Any, data_file: Path) -> Any:
-    """Resolve the path of a row's audio file, which is relative to the file that holds the row."""
-    if not is_recording(row):
-        return row
-    recording = data_file.absolute().parent / row[AUDIO].strip()
-    return row | {AUDIO: str(recording)}
+def _with_folder(row: Any, data_file: Path) -> Any:
+    """Resolve a row's paths, which are relative to the file that holds the row.
+
+    A recording's path is resolved here. For images, the row only gets the folder.
+    """
+    folder = data_file.absolute().parent
+    if is_recording(row):
+        return row | {AUDIO: str(folder / row[AUDIO].strip())}
+    if isinstance(row, dict):
+        return row | {FOLDER_KEY: folder}
+    return row
 
 
 def _warn_of_unread_inputs(rows: PlacedRows) -> PlacedRows:
@@ -266,6 +280,9 @@ def _data_set_rows(shown_name: str, path: str, **arguments: Any) -> PlacedRows:
     datasets = import_extra("datasets", "train")
     try:
         data_set = datasets.load_dataset(path, streaming=True, **arguments)
+        if data_set.features:
+            # An image stays a file's bytes, so that its size is checked before it is decoded.
+            data_set = data_set.decode(False)
         for number, row in enumerate(data_set, 1):
             yield f"{shown_name}, row {number}", row
     except Exception as error:  # datasets, pyarrow and the Hub have no narrower common error.

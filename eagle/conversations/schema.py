@@ -21,6 +21,13 @@ from pydantic import (
 )
 
 from eagle.conversations.audio import AUDIO
+from eagle.conversations.image_parts import (
+    is_image_part,
+    take_images,
+    with_absolute_paths,
+    with_images_placed,
+    with_standard_images,
+)
 from eagle.conversations.media import refuse_media, refuse_media_part, texts_of_parts
 from eagle.conversations.script import PART_SEPARATOR, Message, Script
 from eagle.errors import require
@@ -30,6 +37,9 @@ DISTILLED_FORMAT_VERSION = 2
 MESSAGE_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("turns", "prompt")
 TOKEN_KEYS = ("input_ids", "loss_mask", "assistant_masks", "labels")
+# The reader of a file adds this key to each row. Its value is the folder to which the paths of the
+# row's images are relative.
+FOLDER_KEY = "_folder"
 _ANSWER_KEYS = ("completion", "output", "response")
 _INSTRUCTION_KEYS = ("instruction", "input", "context")  # Dolly calls Alpaca's input a context.
 # In some data sets these fields hold a part of the question, such as a passage to read. In others
@@ -140,7 +150,7 @@ class StoredMessage(_StoredRecord):
     """One message as a data set stores it, under OpenAI's or ShareGPT's field names."""
 
     role: _Role = Field(validation_alias=AliasChoices("role", "from"))
-    content: str | list[dict[str, str]] | None = Field(
+    content: str | list[dict[str, Any]] | None = Field(
         None, validation_alias=AliasChoices("content", "value")
     )
     reasoning_content: str | None = Field(
@@ -152,10 +162,10 @@ class StoredMessage(_StoredRecord):
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
-        """Move tool calls that are stored in another way into `tool_calls`."""
+        """Move any images into the content, and calls in another form into `tool_calls`."""
         if not isinstance(fields, dict):
             return fields
-        refuse_media_part(fields)
+        fields = with_standard_images(fields)
 
         # ShareGPT stores calls as the content of a message whose role is function_call.
         role = fields.get("from", fields.get("role"))
@@ -171,20 +181,17 @@ class StoredMessage(_StoredRecord):
             return fields | {"tool_calls": [_decode_if_json(call)]}
         return fields
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _allow_only_text_parts(cls, content: Any) -> Any:
-        if isinstance(content, dict):
-            refuse_media_part(content)
-        if not isinstance(content, list):
-            return content
-        return [{"type": "text", "text": text} for text in texts_of_parts(content)]
-
     @model_validator(mode="after")
     def _require_content(self) -> Self:
         if self.content is None and not (self.tool_calls or self.reasoning_content):
             raise ValueError("it has no content")
+        if self.role == "assistant" and self.has_image_parts:
+            raise ValueError("an answer holds an image, but a target writes only text")
         return self
+
+    @property
+    def has_image_parts(self) -> bool:
+        return isinstance(self.content, list) and any(map(is_image_part, self.content))
 
     def standard(self) -> Message:
         """Return the message as a chat template takes it, without its empty optional fields."""
@@ -232,6 +239,13 @@ def _with_messages(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     messages = earlier_messages + question_messages + answer_messages
     return fields | {"messages": messages, "prompt": None, "rewritten": True}
+
+
+def _with_question_as_prompt(fields: dict[str, Any]) -> dict[str, Any]:
+    """Find the prompt of a row that has an image. VQA calls it `question`, and LLaVA `text`."""
+    if _has_any(fields, *MESSAGE_KEYS, *PROMPT_KEYS, "instruction"):
+        return fields
+    return fields | {"prompt": fields.get("question") or fields.get("text"), "text": None}
 
 
 def _as_messages(role: str, value: Any) -> list[Message] | None:
@@ -296,6 +310,9 @@ class Conversation(_StoredRecord):
     labels: Any = None
     rewritten: bool = False
     """Whether the messages were made from another form, such as Alpaca's."""
+    row_images: list[Any] = Field([], exclude=True)
+    """The images in the row's own fields. Validation puts them into the messages."""
+    folder: Any = Field(None, validation_alias=FOLDER_KEY, exclude=True)
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:
@@ -312,7 +329,11 @@ class Conversation(_StoredRecord):
             question = Path(recording).name  # The file's name stands for the question's text.
             return fields | {"turns": question, "chat_template_kwargs": {AUDIO: recording}}
 
+        fields, images = take_images(fields)
         refuse_media(fields)
+        fields["row_images"] = images
+        if images:
+            fields = _with_question_as_prompt(fields)
         # `_with_messages` sets `rewritten` if it converts the row from a form such as Alpaca's. The
         # flag is cleared first, in case the data set has an unrelated column of that name.
         fields = _with_messages(fields | {"rewritten": False})
@@ -357,6 +378,24 @@ class Conversation(_StoredRecord):
         if not all(turn.strip() for turn in turns):
             raise ValueError("a turn is blank")
         return turns
+
+    @model_validator(mode="after")
+    def _place_images(self) -> Self:
+        """Put the row's images into its messages, and make their paths absolute."""
+        if not self.row_images and not any(message.has_image_parts for message in self.stored):
+            return self
+        if not self.kept:
+            raise ValueError("it has an image, but no prompt, question or messages")
+
+        messages = with_images_placed(
+            [message.standard() for message in self.kept], self.row_images
+        )
+        if isinstance(self.folder, Path):
+            messages = with_absolute_paths(messages, self.folder)
+        self.stored = [StoredMessage.model_validate(message) for message in messages]
+        self.asked = []
+        self.row_images = []
+        return self
 
     def tokenized(self, vocab_size: int) -> tuple[list[int], list[bool]] | None:
         """Return the row's token ids, and for each token whether it belongs to an answer.

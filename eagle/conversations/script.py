@@ -8,20 +8,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-# A message has a role and a content, which is a text or a list of text parts. An answer may also
-# have reasoning_content and tool_calls.
+# A message has a role and a content, which is a text or a list of text and image parts. An answer
+# may also have reasoning_content and tool_calls.
 Message = dict[str, Any]
 # Where a message's content must be one string, its parts are joined with this, as in vLLM.
 PART_SEPARATOR = "\n"
 
 
 def text_of(message: Mapping[str, Any]) -> str:
-    """Return a message's content as one string, whether it is stored as a text or as parts."""
+    """Return a message's text as one string, whether it is stored as a text or as parts."""
     content = message.get("content")
     if not content:
         return ""
     if isinstance(content, list):
-        return PART_SEPARATOR.join(part.get("text", "") for part in content)
+        return PART_SEPARATOR.join(part["text"] for part in content if "text" in part)
     return str(content)
 
 

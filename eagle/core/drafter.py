@@ -191,6 +191,8 @@ class Drafter(ABC):
     """The width of `Committed.keys_and_values`, or 0 if this drafter does not read that field."""
     vocabulary: Container[int] | None = None
     """The tokens that this drafter can propose. None means all of the target's tokens."""
+    skips_images: bool = False
+    """Whether a prompt reaches this drafter without the positions of its images, as plain text."""
     abstains: bool = False
     """Whether this drafter often has no guess. A tree then stops growing where the guesses end."""
     noise_share: float = 1.0

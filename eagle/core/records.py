@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from eagle.options import SamplingParams
 from eagle.text.answer_text import AnswerText
+from eagle.text.prompt_images import PromptImage, cache_keys
 from eagle.text.token_prompt import Inputs, TokenPrompt
 
 StopReason = Literal["eos", "stop_string", "max_new_tokens", "context_limit", "criteria", "abort"]
@@ -41,6 +42,8 @@ class Request:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     inputs: Inputs | None = field(default=None, kw_only=True)
     """What the target reads besides the prompt, such as a source text or a recording."""
+    images: tuple[PromptImage, ...] = field(default=(), kw_only=True)
+    """The images whose placeholders are among the prompt's tokens."""
     stop_when: Callable[["Generation"], bool] | None = None
     """A function that is called after every token, and ends the answer by returning true."""
     ignore_eos: bool = False
@@ -78,14 +81,20 @@ class Request:
 
     @staticmethod
     def of(prompt: Sequence[int], sampling: SamplingParams, **fields: Any) -> "Request":
-        """Make a request from token ids, or from a `TokenPrompt`, whose `inputs` are kept."""
+        """Make a request from token ids, or from a `TokenPrompt` with its inputs and images."""
         token_prompt = TokenPrompt.of(prompt)
-        return Request(token_prompt.tokens, sampling, inputs=token_prompt.inputs, **fields)
+        return Request(
+            token_prompt.tokens,
+            sampling,
+            inputs=token_prompt.inputs,
+            images=token_prompt.images,
+            **fields,
+        )
 
     @property
     def token_prompt(self) -> TokenPrompt:
-        """The prompt's tokens, together with any source text or recording."""
-        return TokenPrompt(self.prompt, self.inputs)
+        """The prompt's tokens, together with any source text, recording or images."""
+        return TokenPrompt(self.prompt, self.inputs, self.images)
 
     @property
     def last_position(self) -> int:
@@ -194,7 +203,7 @@ class Generation:
     prefill_time: float = 0.0
     """The seconds spent on the prompt."""
     encoder_time: float | None = None
-    """The part of `prefill_time` spent on encoding the request's source text or recording."""
+    """The part of `prefill_time` spent on encoding a source text, a recording or images."""
     learning_time: float | None = None
     """The seconds that a drafter spent on learning, right after this answer ended."""
     reused_tokens: int = 0
@@ -230,6 +239,11 @@ class Generation:
     def context(self) -> list[int]:
         """The prompt and the answer, without the answer's last token. The KV cache holds these."""
         return self.request.prompt + self.tokens[:-1]
+
+    @property
+    def cache_keys(self) -> list[int]:
+        """`context` as the prefix cache compares it, in which different images differ."""
+        return cache_keys(self.context, self.request.images)
 
     def rewind(self) -> None:
         """Remove any tokens that a failed round appended without adding its entry to `rounds`."""

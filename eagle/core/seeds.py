@@ -34,7 +34,7 @@ class SampleSeeds:
         """Return the seed of one more sample of `prompt`."""
         if self._seed is None:
             return int(torch.randint(2**SEED_BITS, (), device="cpu"))
-        prompt_hash = hash((tuple(prompt.tokens), prompt.inputs))
+        prompt_hash = hash((tuple(prompt.tokens), prompt.inputs, prompt.images))
         earlier_samples = self._samples_so_far[prompt_hash]
         self._samples_so_far[prompt_hash] += 1
         if earlier_samples == 0:

@@ -24,11 +24,16 @@ from eagle.core.pages import ModelPages
 from eagle.core.picking import Picker
 from eagle.core.step_downs import StepDown
 from eagle.core.tree_mask import TreeMask
-from eagle.errors import EagleError
+from eagle.errors import BadImage, EagleError
+from eagle.text.prompt_images import Images, PromptImage
 from eagle.text.token_prompt import TokenPrompt
 
 # The most general shape of draft that a decoder can verify. "plain" means no drafts at all.
 DraftSupport = Literal["tree", "chain", "plain"]
+IMAGES_NEED_TUNED_PATH = (
+    "the prompt holds an image, but this target's images cannot be read here: that needs its "
+    "vision encoder, and the tuned path on one device"
+)
 
 
 class Cache(Protocol):
@@ -83,6 +88,14 @@ class EncodedInputs:
     """
 
 
+class EncodedImage(NamedTuple):
+    """One image of a prompt, as `Decoder.encode_image` has encoded it."""
+
+    image: PromptImage
+    features: Any = None
+    """The vision encoder's output. It is needed only by the pass that runs the image's tokens."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ForwardBatch:
     """Everything that one forward pass reads. Give one of `counts`, `mask` and `packing`."""
@@ -99,6 +112,11 @@ class ForwardBatch:
     """For a packed pass, the `eagle.nn.packing.Packing` that says where each text lies."""
     inputs: Sequence[EncodedInputs] = ()
     """Each row's encoded source text or recording, if any. Only a row's first pass carries it."""
+    images: Sequence[Sequence[EncodedImage]] = ()
+    """For a prefill, all the images of each row's text, including any that are already cached.
+
+    A row's tokens must hold the whole of an image or none of it.
+    """
     taps: Sequence[int] = ()
     """The layers whose input hidden states are returned in `ForwardOutput.features`."""
     wants_keys_and_values: bool = False
@@ -144,6 +162,8 @@ class Decoder(Protocol):
     vocab_size: int
     shares_prefixes: bool = False
     """Whether `new_cache` returns a `ShareableCache`. Prefilling in chunks needs one too."""
+    reads_images: bool = False
+    """Whether `encode_image` works, and a prefill takes `ForwardBatch.images`."""
     needs_whole_batch: bool = False
     """Whether all of an engine's requests must start together, as one batch."""
     pages: ModelPages | None = None
@@ -167,6 +187,10 @@ class Decoder(Protocol):
         """Encode a prompt's source text or recording, for `ForwardBatch.inputs`."""
         raise EagleError("this model reads only tokens, but the prompt came with other inputs")
 
+    def encode_image(self, image: PromptImage) -> EncodedImage:
+        """Run the vision encoder on one image of a prompt, for `ForwardBatch.images`."""
+        raise BadImage(IMAGES_NEED_TUNED_PATH)
+
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
         """Run one forward pass."""
         raise NotImplementedError
@@ -185,6 +209,7 @@ def prefill_text(
     inputs: Sequence[EncodedInputs] = (),
     taps: Sequence[int] = (),
     *,
+    images: Images = (),
     wants_keys_and_values: bool = False,
 ) -> ForwardOutput:
     """Run the decoder over one whole text, `tokens` [length], with a new cache."""
@@ -193,6 +218,7 @@ def prefill_text(
         cache=decoder.new_cache(1, len(tokens)),
         counts=[len(tokens)],
         inputs=inputs,
+        images=[[decoder.encode_image(image) for image in images]],
         taps=taps,
         wants_keys_and_values=wants_keys_and_values,
     )

@@ -30,6 +30,7 @@ class CheckedDrafter(Drafter):
         self.taps = drafter.taps
         self.key_value_width = drafter.key_value_width
         self.vocabulary = drafter.vocabulary
+        self.skips_images = drafter.skips_images
         self.abstains = drafter.abstains
         self.joins = drafter.joins
         self.noise_share = drafter.noise_share

@@ -87,6 +87,8 @@ class HeadLoader(DrafterLoader):
         # for the default meaning.
         if self.head.reading:
             record["head_reading"] = self.head.reading
+        if "images" in self.head.provenance:
+            record["head_images"] = self.head.provenance["images"]
         record["head_changes"] = self._config_overrides  # This is the value of --head-config.
         return record
 
@@ -208,6 +210,7 @@ def load_head(
     like = torch.empty(0, device=placement.device, dtype=placement.dtype)
     taps = stored.config.taps_in(models.target.shape)
     drafter = HeadDrafter(head, embed, output_layers, draft_ids, like, taps)
+    drafter.skips_images = stored.skips_images
 
     # A head with attention has a cache, which counts towards the engine's memory.
     attention_shape = getattr(stored.config, "shape", None)

@@ -32,6 +32,7 @@ _RECYCLED_SHARE = 0.5  # Recycled tokens are discounted, because they come from 
 class LookupDrafter(Drafter):
     """A drafter that copies from the request's text, and recycles the target's earlier logits."""
 
+    skips_images = True  # An image's placeholders must never be copied.
     abstains = True  # This drafter often has no guess.
     joins = True  # New requests can join a running batch.
 

@@ -109,6 +109,7 @@ class ModelLoader(DrafterLoader):
 class ModelDrafter(Drafter):
     """A draft model that has the target's tokenizer."""
 
+    skips_images = True  # The draft model reads only the text around an image.
     joins = True  # New requests can join a running batch.
 
     def __init__(self, decoder: Decoder, target_vocab_size: int) -> None:

@@ -77,6 +77,7 @@ class Codec:
 class RetokenizedDrafter(Drafter):
     """A draft model whose tokens are translated into the target's."""
 
+    skips_images = True  # The draft model reads only the text around an image.
     joins = True  # New requests can join a running batch.
 
     def __init__(

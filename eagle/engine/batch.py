@@ -36,6 +36,7 @@ from eagle.engine.round_inputs import RoundInputs
 from eagle.engine.stops import Stops
 from eagle.engine.verifier import Verifier
 from eagle.logits.processors import Processors
+from eagle.text.prompt_images import count_image_tokens
 
 
 @dataclass(eq=False)
@@ -259,10 +260,21 @@ class Batch:
         if speculation.window:
             # The head reads a limited number of tokens, so it skips the middle of a long text.
             self.skipped_tokens = {
-                answer: speculation.window.skipped(count)
+                answer: speculation.window.skipped(count - self._tokens_hidden_from_head(answer))
                 for answer, count in zip(self.answers, committed.counts, strict=True)
             }
-        self.proposer.advance_drafters(committed, shared, list(self.skipped_tokens.values()))
+        images = [answer.request.images for answer in self.answers]
+        self.proposer.advance_drafters(
+            committed, shared, list(self.skipped_tokens.values()), images
+        )
+
+    def _tokens_hidden_from_head(self, answer: Generation) -> int:
+        """Return the number of image tokens that the head with the `Window` never reads."""
+        speculation = self.proposer.speculation
+        if not (answer.request.images and speculation.window):
+            return 0
+        head = speculation.drafters.get(speculation.window.drafter)
+        return count_image_tokens(answer.request.images) if head and head.skips_images else 0
 
     def encoded_inputs_by_row(self) -> list[EncodedInputs]:
         """Return each row's encoded source text or recording, or [] if the requests have none."""
@@ -277,7 +289,7 @@ class Batch:
         if window is None:
             return False
         return any(
-            answer.length - skipped > window.max_tokens
+            answer.length - skipped - self._tokens_hidden_from_head(answer) > window.max_tokens
             for answer, skipped in self.skipped_tokens.items()
         )
 

@@ -33,7 +33,7 @@ from eagle.engine.scheduler import Scheduler, SchedulerSettings
 from eagle.engine.stops import Stops
 from eagle.engine.stopwatch import Stopwatch
 from eagle.engine.teaching import Teaching, When
-from eagle.errors import EagleError, cause_of, on_out_of_memory
+from eagle.errors import BadImage, EagleError, cause_of, on_out_of_memory
 from eagle.logits.processors import Prepared, Processors
 from eagle.options import SamplingParams
 from eagle.utils.terminal import printable
@@ -339,7 +339,8 @@ class Engine:
             answer.rewind()
         unfinished = [answer for answer in started if not answer.stop_reason]
 
-        may_retry = isinstance(error, self.retries) and not self._needs_whole_batch
+        # An image's file may have changed since its prompt was made. Only that request must fail.
+        may_retry = isinstance(error, (*self.retries, BadImage)) and not self._needs_whole_batch
         if may_retry and len(unfinished) > 1:
             message = "a batch failed, so its rows are run one at a time (%s)"
             logging.getLogger(__name__).warning(message, printable(cause_of(error)))

@@ -16,6 +16,7 @@ from eagle.core.pages import PAGE, Ahead, PageStore, PageTable, pages_for
 from eagle.core.records import Generation
 from eagle.core.tensors import to_device
 from eagle.engine.prefixes import Match, Prefix, Prefixes
+from eagle.text.prompt_images import Images, image_across
 
 
 @dataclass(frozen=True)
@@ -122,22 +123,24 @@ class CachePool:
             return None  # Scoring a prompt needs the logits of every token, so none can be skipped.
 
         # The last token of the context must always run, because its logits are needed.
-        tokens = answer.context[:-1]
-        matches = [self._prefixes.match(cache_scope_of(answer), tokens)]
+        tokens = answer.cache_keys[:-1]
+        images = answer.request.images
+        matches = [self._prefixes.match(cache_scope_of(answer), _uncut(tokens, images))]
         # A request that quotes an earlier exchange may also reuse the cache of that exchange, even
         # though it is stored under another salt.
         earlier_text = answer.request.earlier_text
         if earlier_text:
             earlier_scope = cache_scope_of(answer, earlier_text.cache_salt)
-            matches.append(self._prefixes.match(earlier_scope, tokens[: earlier_text.length]))
+            quoted = _uncut(tokens[: earlier_text.length], images)
+            matches.append(self._prefixes.match(earlier_scope, quoted))
         return max(filter(None, matches), key=lambda match: match.length, default=None)
 
-    def keep(self, answer: Generation, tokens: Sequence[int], prefix: Prefix) -> None:
-        """Keep `prefix`, the cache of `tokens`, for later requests to reuse.
+    def keep(self, answer: Generation, prefix: Prefix) -> None:
+        """Keep `prefix`, the cache of the answer's context, for later requests to reuse.
 
         Only requests for which `cache_scope_of` gives the same result as for `answer` can reuse it.
         """
-        self._prefixes.add(cache_scope_of(answer), tokens, prefix)
+        self._prefixes.add(cache_scope_of(answer), answer.cache_keys, prefix)
         if self.limits.prefixes is not None and len(self._prefixes) > self.limits.prefixes:
             self._prefixes.drop_oldest()
 
@@ -160,6 +163,12 @@ class CachePool:
 
     def clear(self) -> None:
         self._prefixes = Prefixes()
+
+
+def _uncut(tokens: list[int], images: Images) -> list[int]:
+    """Return the start of a text without its last image, if `tokens` hold only a part of that."""
+    image = image_across(len(tokens), images)
+    return tokens[: image.start] if image else tokens
 
 
 def cache_scope_of(answer: Generation, cache_salt: str | None = None) -> str:

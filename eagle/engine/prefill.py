@@ -11,7 +11,8 @@ from typing import cast
 from torch import Tensor
 
 from eagle.core.drafter import Shared
-from eagle.core.target import EncodedInputs, ForwardOutput, ShareableCache
+from eagle.core.records import Generation
+from eagle.core.target import EncodedImage, EncodedInputs, ForwardOutput, ShareableCache
 from eagle.core.tensors import padded
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
@@ -19,6 +20,7 @@ from eagle.engine.accepted import PathReader
 from eagle.engine.batch import Batch
 from eagle.engine.prefixes import Match
 from eagle.engine.scoring import score_prompt
+from eagle.text.prompt_images import PromptImage, image_across
 
 # A prompt's log-probabilities are computed this many tokens at a time, because the logits of a
 # whole prompt could exhaust the memory.
@@ -36,6 +38,7 @@ class Prefill:
         self.batch = batch
         self._contexts = [answer.context for answer in batch.answers]
         self._pending_inputs = batch.encoded_inputs_by_row()
+        self._encoded_images: dict[PromptImage, EncodedImage] = {}
         # For each row, this holds the drafters' saved states for its cached prefix, if it has one.
         self._drafter_states: list[Shared | None] = [None] * len(matches)
         for row, match in enumerate(matches):
@@ -65,14 +68,37 @@ class Prefill:
         cached = self.batch.features.host_lengths
         return [len(context) - count for context, count in zip(self._contexts, cached, strict=True)]
 
+    def _next_positions(self, max_tokens: int | None) -> list[range]:
+        """Return the positions that `run` will cover in each row. They never split an image."""
+        positions = []
+        for row, answer in enumerate(self.batch.answers):
+            start = self.batch.features.host_lengths[row]
+            stop = len(self._contexts[row])
+            if max_tokens is not None:
+                stop = min(stop, start + max_tokens)
+            if image := image_across(stop, answer.request.images):
+                stop = image.stop
+            positions.append(range(start, stop))
+        return positions
+
+    def next_images(self, max_tokens: int | None) -> list[tuple[Generation, PromptImage]]:
+        """Return the images that must be encoded before `run`, each with its request's answer."""
+        rows = zip(self.batch.answers, self._next_positions(max_tokens), strict=True)
+        return [
+            (answer, image)
+            for answer, positions in rows
+            for image in answer.request.images
+            if image.start in positions
+        ]
+
+    def add_encoded(self, encoded: EncodedImage) -> None:
+        self._encoded_images[encoded.image] = encoded
+
     def run(self, max_tokens: int | None = None) -> None:
         """Run all the remaining tokens, or only the next `max_tokens` of a batch with one row."""
         verifier = self.batch.verifier
-        starts = self.batch.features.host_lengths
-        texts = [
-            context[start:][:max_tokens]
-            for context, start in zip(self._contexts, starts, strict=True)
-        ]
+        rows = zip(self._contexts, self._next_positions(max_tokens), strict=True)
+        texts = [context[positions.start : positions.stop] for context, positions in rows]
         tokens = padded(texts, verifier.target.device)
 
         # A request that scores its prompt is always prefilled alone. If it already has tokens, it
@@ -82,7 +108,9 @@ class Prefill:
             self._run_and_score(tokens)
         else:
             counts = [len(text) for text in texts]
-            output = verifier.run_target(tokens, counts=counts, inputs=self._take_inputs())
+            output = verifier.run_target(
+                tokens, counts=counts, inputs=self._take_inputs(), images=self._take_images()
+            )
             self._keep(output, counts)
 
     def _run_and_score(self, tokens: Tensor) -> None:
@@ -112,6 +140,15 @@ class Prefill:
         inputs = self._pending_inputs
         self._pending_inputs = []
         return inputs
+
+    def _take_images(self) -> list[list[EncodedImage]]:
+        """Return each row's images, with the encoder's output for those that are about to run."""
+        encoded = self._encoded_images
+        self._encoded_images = {}
+        return [
+            [encoded.get(image, EncodedImage(image)) for image in answer.request.images]
+            for answer in self.batch.answers
+        ]
 
     def _keep(self, output: ForwardOutput, counts: Sequence[int]) -> None:
         """Remember a pass's `output`, and append its features to the batch's."""

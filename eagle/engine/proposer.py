@@ -34,9 +34,11 @@ from eagle.engine.frontier import DrafterFrontier
 from eagle.engine.grammar_drafts import without_forbidden
 from eagle.engine.lazy_drafting import LazyDrafting
 from eagle.engine.round_inputs import RoundInputs
+from eagle.engine.skipping_images import without_images
 from eagle.engine.stopwatch import Stopwatch, timed
 from eagle.engine.window import Window, without_middle
 from eagle.errors import UnsoundPair, require
+from eagle.text.prompt_images import Images
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,13 +218,15 @@ class Proposer:
         committed: Committed,
         shared: Sequence[Shared | None] = (),
         skipped: Sequence[int] = (),
+        images: Sequence[Images] = (),
     ) -> None:
         """Give each drafter the part of `committed` that it reads.
 
-        `shared` and `skipped` are given only when `committed` is a prompt, and have an entry for
+        The other arguments are given only when `committed` is a prompt, and have an entry for
         each row. `shared` holds the drafters' saved states for a cached prefix of the prompt.
         `skipped` holds the number of tokens to leave out of the middle of a long prompt. That is
-        done only for the head whose text `speculation.window` limits.
+        done only for the head whose text `speculation.window` limits. `images` are left out for
+        each drafter that `skips_images`.
         """
         speculation = self.speculation
         if speculation.key_value_width:
@@ -242,6 +246,8 @@ class Proposer:
             if shared:
                 saved_states = [_saved_state_of(name, row_shared) for row_shared in shared]
                 for_drafter = replace(for_drafter, shared=saved_states)
+            if any(images) and speculation.drafters[name].skips_images:
+                for_drafter = without_images(for_drafter, images)
             if speculation.window and speculation.window.drafter == name and any(skipped):
                 for_drafter = without_middle(for_drafter, skipped)
             drafting.advance(for_drafter)

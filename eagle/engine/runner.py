@@ -5,6 +5,7 @@ two running batches, because requests that speculate are kept apart from request
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -89,6 +90,8 @@ class Runner:
             answer: self._encode_inputs(answer) for answer in answers if answer.request.inputs
         }
         for answer in answers:
+            if self.target.reads_images and answer.encoder_time is None:
+                answer.encoder_time = 0.0  # A turn without a new image still counts in the totals.
             answer.processors = self.processors.start(answer, self.target)
 
         with self.stopwatch.phase("other"):
@@ -111,6 +114,9 @@ class Runner:
         """
         answers = prefill.batch.answers
         new_answers = [answer for answer in answers if not answer.tokens]
+        for answer, image in prefill.next_images(max_tokens):
+            with self._timing_encoder(answer):
+                prefill.add_encoded(self.target.encode_image(image))
         with self.stopwatch.phase("other"):
             prefill.run(max_tokens)
             is_finished = not any(prefill.remaining)
@@ -288,7 +294,7 @@ class Runner:
         for row, answer in enumerate(batch.answers):
             if answer in answer_set:
                 prefix = batch.save(row, with_drafters=with_drafters)
-                self.pool.keep(answer, answer.context, prefix)
+                self.pool.keep(answer, prefix)
 
     def _release(self, batch: Batch, ended: Sequence[Generation]) -> None:
         """Take ended answers out of their batch. With `gives_features`, attach their features."""
@@ -312,12 +318,18 @@ class Runner:
             speculates: running for speculates, running in self.batches.items() if running.answers
         }
 
-    def _encode_inputs(self, answer: Generation) -> EncodedInputs:
-        """Encode a request's source text or recording, and add the time to its prefill time."""
+    @contextmanager
+    def _timing_encoder(self, answer: Generation) -> Iterator[None]:
+        """Add the time of the body to an answer's `encoder_time` and to its `prefill_time`."""
         with self.stopwatch.measuring() as measurement:
-            encoded = self.target.encode_inputs(answer.request.token_prompt)
+            yield
         answer.encoder_time = (answer.encoder_time or 0.0) + measurement.seconds
         answer.prefill_time += measurement.seconds
+
+    def _encode_inputs(self, answer: Generation) -> EncodedInputs:
+        """Encode a request's source text or recording."""
+        with self._timing_encoder(answer):
+            encoded = self.target.encode_inputs(answer.request.token_prompt)
         # The target may have added to the prompt, as Whisper adds the language that it detects.
         prompt = encoded.prompt
         answer.request = replace(answer.request, prompt=prompt.tokens, inputs=prompt.inputs)

@@ -149,7 +149,9 @@ class Scheduler:
         plain = []
         for candidate in admitted:
             request = candidate.answer.request
-            if self.is_long(candidate) or request.scores_prompt:
+            # Sharing a prefill would save a prompt with images nothing, because it runs by itself.
+            has_images = bool(request.images) and self._can_prefill_in_parts(candidate.answer)
+            if self.is_long(candidate) or request.scores_prompt or has_images:
                 alone.append(candidate)
             elif request.speculates:
                 speculating.append(candidate)
@@ -265,7 +267,7 @@ class Scheduler:
         """
         if answer.request.scores_prompt or not self._can_prefill_in_parts(answer):
             return None
-        context = answer.context
+        context = answer.cache_keys
         end = num_cached_tokens + PAGE
         # The scope keeps apart requests that may not share a cache, as when their salts differ.
         return (cache_scope_of(answer), *context[:end]) if len(context) > end else None

@@ -49,6 +49,10 @@ class Stops:
         self.check_sampling(request.sampling, vocab_size)
         require(prompt, f"{label} is empty")
         require(
+            not (request.images and request.scores_prompt),
+            f"{label} holds an image, so its own tokens have no log-probabilities",
+        )
+        require(
             len(prompt) < context,
             f"{label} has {len(prompt)} tokens, which leaves no room for an answer in a context "
             f"of {context}; shorten it",

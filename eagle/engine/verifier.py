@@ -11,7 +11,14 @@ from eagle.core.noise import Noise
 from eagle.core.records import Generation
 from eagle.core.rule import AcceptRule, Verdict, target_tokens
 from eagle.core.sampling import Sampler
-from eagle.core.target import Cache, Decoder, EncodedInputs, ForwardBatch, ForwardOutput
+from eagle.core.target import (
+    Cache,
+    Decoder,
+    EncodedImage,
+    EncodedInputs,
+    ForwardBatch,
+    ForwardOutput,
+)
 from eagle.core.tree import Tree
 from eagle.core.tree_mask import TreeMask
 from eagle.engine.accepted import Accepted, accepted_paths
@@ -99,6 +106,7 @@ class Verifier:
         counts: Sequence[int] = (),
         mask: TreeMask | None = None,
         inputs: Sequence[EncodedInputs] = (),
+        images: Sequence[Sequence[EncodedImage]] = (),
     ) -> ForwardOutput:
         """Run one forward pass on this batch's cache, and ask for all that the drafters read.
 
@@ -114,6 +122,7 @@ class Verifier:
             counts=counts,
             mask=mask,
             inputs=inputs,
+            images=images,
             taps=self.taps,
             wants_keys_and_values=self.wants_keys_and_values,
             wants_experts=mask is not None,  # The use of experts is logged for rounds only.

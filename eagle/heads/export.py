@@ -4,6 +4,7 @@ The writers in `layouts/` convert the head. This file prepares their input, and 
 docs/how-to/interchange.md lists the engines.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from eagle.errors import require
+from eagle.heads.block.config import BlockConfig
 from eagle.heads.config import checked_taps
 from eagle.heads.files import EMBEDDINGS, HeadFiles, Tensors
 from eagle.heads.layouts.base import Export
@@ -26,6 +28,10 @@ from eagle.utils.files import remove_partial_files
 # Every published model family that scales its embeddings, such as Gemma, has at least this many
 # tokens. A target with a smaller vocabulary is therefore taken not to scale them.
 _MIN_GEMMA_VOCAB_SIZE = 256_000
+
+# These engines give a head the target's features at every position of an image. vLLM also serves
+# speculators' layout, and an MTP head that is stored in its target.
+_ENGINES_WITH_IMAGES = ("sglang", "speculators", "target", "vllm")
 
 
 def export(
@@ -57,6 +63,7 @@ def export(
     embedding_scale = _embedding_scale(head, target)
     converted = write_layout(Export(head.kind.name, files, engine, target, embedding_scale))
     tensors = file_tensors(head.kind, converted)  # This also refuses weights that are not finite.
+    _say_how_images_are_fed(head, engine)
     if write is not None:
         write(converted)
         return
@@ -67,6 +74,33 @@ def export(
     )
     remove_partial_files(folder)
     write_head(folder, head.kind, converted)
+
+
+def _say_how_images_are_fed(head: StoredHead, engine: str) -> None:
+    """Say whether `engine` gives a head the positions of an image as its training did."""
+    if "images" not in head.provenance:
+        return  # The head's target reads no images, or the head comes from another project.
+
+    log = logging.getLogger(__name__)
+    # A block head reads only the target's features of a prompt, and no embeddings.
+    reads_embeddings = not isinstance(head.config, BlockConfig)
+    if engine not in _ENGINES_WITH_IMAGES:
+        log.warning(
+            "%s is not known to feed a head at images; expect it to serve text only", engine
+        )
+    elif head.skips_images:
+        log.warning(
+            "this head was trained to skip images, but %s feeds it their positions, so fewer of "
+            "its drafts will be accepted there; train with --head-images keep for that engine",
+            engine,
+        )
+    elif engine == "sglang" and reads_embeddings:
+        log.warning(
+            "this head was trained with the placeholder's embedding at an image's positions, but "
+            "sglang feeds it the image's embeddings, so fewer of its drafts may be accepted there"
+        )
+    else:
+        log.info("%s feeds this head the positions of an image as its training did", engine)
 
 
 def _check_taps(head: StoredHead) -> None:

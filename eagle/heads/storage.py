@@ -116,6 +116,11 @@ class StoredHead:
     # What is known of the head without loading it.
 
     @property
+    def skips_images(self) -> bool:
+        """Whether the head was trained without the positions of images (`--head-images skip`)."""
+        return self.provenance.get("images") == "skip"
+
+    @property
     def trained_length(self) -> int | None:
         """The length of the texts that the head was trained on, or None if it has no attention.
 

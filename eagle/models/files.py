@@ -20,6 +20,7 @@ from eagle.models.lora import Lora
 from eagle.nn.architecture import config_digest, quantization_of, text_fields
 from eagle.nn.checkpoint import ADAPTER_CONFIG, Checkpoint, weight_files
 from eagle.nn.hub import locate
+from eagle.text.image_processor import PROCESSOR_FILES
 from eagle.utils.records import read_config
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm", "tekken.json")
@@ -49,6 +50,7 @@ class TargetFiles:
         self.config = read_config(self.base / "config.json")
         self.generation_config = self._read_generation_config()
         self.tokenizer_folder = self._find_tokenizer()
+        self.processor_folder = self._find_image_processor()
         require(
             not (self.lora and self.quantization),
             f"{name} is a LoRA adapter, which cannot be merged into a quantized base; name the "
@@ -150,6 +152,15 @@ class TargetFiles:
             for pattern in _TOKENIZER_FILES:
                 if any(folder.glob(pattern)):
                     return folder
+        return None
+
+    def _find_image_processor(self) -> Path | None:
+        """Return the folder of a vision-language model's processor, or None for any other model."""
+        if not self.config.get("vision_config"):
+            return None
+        for folder in (self.folder, self.base):
+            if any((folder / name).exists() for name in PROCESSOR_FILES):
+                return folder
         return None
 
     def _read_generation_config(self) -> dict[str, Any] | None:

@@ -52,6 +52,8 @@ class Network:
     """Whether `run` returns the logits. If not, the caller gets them from `logits(features)`."""
     returns_keys_and_values = False
     """Whether `run` accepts `key_value_layers`."""
+    shifts_positions = False
+    """Whether an image takes fewer positions than it has tokens. See `KVCache.position_shifts`."""
 
     @property
     def model(self) -> nn.Module:

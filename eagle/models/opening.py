@@ -11,7 +11,7 @@ from eagle.errors import EagleError, Unsupported, require
 from eagle.models.fast_target import FastTarget
 from eagle.models.files import TargetFiles
 from eagle.models.stored import StoredTarget, Templates
-from eagle.options import TargetOptions
+from eagle.options import TargetOptions, json_object
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +31,8 @@ def open_target(
     name = options.base_model_path
     implementation = options.wanted_backend
     files = TargetFiles(name, only)
-    templates = Templates(template, fallback_template)
+    processor_options = json_object(options.processor_kwargs, "processor_kwargs")
+    templates = Templates(template, fallback_template, processor_options)
 
     target: StoredTarget
     if only:
@@ -52,6 +53,8 @@ def open_target(
         target.reads_speech or not (options.task or options.language),
         f"--task and --language are for speech, and {name} reads text",
     )
+    if processor_options:
+        require(target.image_processor, f"--processor-kwargs is for images, and {name} reads none")
     return target
 
 

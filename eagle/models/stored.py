@@ -14,16 +14,18 @@ from eagle.models.hf.loading import load_model
 from eagle.models.target import Target
 from eagle.nn.architecture import Architecture, config_digest, text_fields
 from eagle.text.chat import Chat
+from eagle.text.image_processor import ImageProcessor
 
 # This advice ends the error when a target's weights do not fit in memory.
 LESS_MEMORY = "use --dtype bfloat16, --device-map auto or a smaller target"
 
 
 class Templates(NamedTuple):
-    """The chat templates that the user and the caller offer for a model."""
+    """What the user and the caller say about how a model's prompts are made."""
 
     override: str | None = None  # This template is used even if the model has a template.
     fallback: str | None = None  # This template is used if the model has none.
+    processor_options: dict[str, Any] | None = None  # This is the value of --processor-kwargs.
 
 
 class StoredTarget(Target):
@@ -62,7 +64,16 @@ class StoredTarget(Target):
             self._templates.override,
             self._templates.fallback,
             self.context_length,
+            self.image_processor,
         )
+
+    @cached_property
+    def image_processor(self) -> ImageProcessor | None:
+        folder = self.files.processor_folder
+        if folder is None:
+            return None
+        options = self._templates.processor_options or {}
+        return ImageProcessor(folder, self.name, options, self.vocab_size)
 
     @property
     def _chat_folder(self) -> Path:

@@ -1,5 +1,6 @@
 """The interface of a target. `opening.py` chooses which kind a model's folder holds."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -15,6 +16,7 @@ from eagle.models.description import Description, head_architecture
 from eagle.models.placement import Placement
 from eagle.nn.architecture import Architecture
 from eagle.text.chat import Chat
+from eagle.text.image_processor import ImageProcessor
 from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import turn_end_ids
 
@@ -67,6 +69,18 @@ class Target(ABC):
     def uses_own_layers(self) -> bool:
         """Whether this package's Llama layers run the model, and not transformers' code."""
         return self.implementation == "fast"
+
+    @property
+    def image_processor(self) -> ImageProcessor | None:
+        """The processor of a vision-language model. It is None for a model that reads no images."""
+        return None
+
+    @property
+    def image_options(self) -> dict[str, str]:
+        """The options that change what the target sees of an image, as a run records them."""
+        if self.image_processor is None:
+            return {}
+        return {"processor_kwargs": json.dumps(self.image_processor.options, sort_keys=True)}
 
     @property
     def is_adapter(self) -> bool:
@@ -183,4 +197,4 @@ class Target(ABC):
 
     def short_prompt(self, prompt: TokenPrompt, tokens: int) -> TokenPrompt:
         """Return a prompt of at most `tokens` tokens, for work whose text does not matter."""
-        return TokenPrompt(prompt.tokens[-tokens:])
+        return TokenPrompt(prompt.tokens[-tokens:])  # Any placeholders are then ordinary tokens.

@@ -13,9 +13,11 @@ from eagle.errors import Unsupported, on_out_of_memory, require
 from eagle.models.decoder import LoadedDecoder
 from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import describe_files, stated_rope
+from eagle.models.hf.image_prefill import ImagePrefill
 from eagle.models.hf.network import HfNetwork
 from eagle.models.hf.packing import load_packed
 from eagle.models.hf.probe import probed_decoder
+from eagle.models.hf.vision import takes_encoded_images
 from eagle.models.placement import Placement
 from eagle.models.stored import LESS_MEMORY, StoredTarget, Templates
 from eagle.models.tuned_decoder import TunedDecoder
@@ -48,12 +50,26 @@ class TransformersTarget(StoredTarget):
             # Only a `TunedDecoder` can use the back end's optimized kernels.
             if isinstance(decoder, TunedDecoder):
                 decoder.tune(placement)
+                self._connect_images(decoder, placement)
             else:
                 require(
                     placement.cache_flag == "auto",
                     f"{self.name} runs on transformers' cache, so --cache-dtype cannot change it",
                 )
             return decoder
+
+    def _connect_images(self, decoder: TunedDecoder, placement: Placement) -> None:
+        """Let the decoder read images, if the model has a processor and an encoder for them."""
+        network = decoder.network
+        if (
+            self.image_processor
+            and isinstance(network, HfNetwork)
+            and takes_encoded_images(network.model)
+        ):
+            image_prefill = ImagePrefill(
+                decoder, network, self.image_processor, is_quantized=placement.is_quantized
+            )
+            decoder.use_images(image_prefill)
 
     def _load_unpacked(self, placement: Placement) -> LoadedDecoder:
         model = self.load_hf_model(placement.device, placement.dtype, placement.device_map)

@@ -4,8 +4,9 @@
 input is returned as part of the features, for a head to read.
 """
 
+from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from eagle.backends.devices import hardware_of
 from eagle.backends.self_check import fault_after_rounding, speed_up
 from eagle.core.pages import ModelPages
-from eagle.core.target import DraftSupport, ForwardBatch, ForwardOutput
+from eagle.core.target import DraftSupport, EncodedImage, ForwardBatch, ForwardOutput
 from eagle.core.tensors import last_of
 from eagle.core.tree_mask import TreeMask
 from eagle.errors import require
@@ -30,6 +31,15 @@ from eagle.nn.elementwise import ElementwiseOps
 from eagle.nn.linear import kernels_in
 from eagle.nn.packing import PackedAttention
 from eagle.nn.state_cache import STATES_PER_TEXT, StateCache, StateStore, state_dtype
+from eagle.text.prompt_images import PromptImage
+
+
+class ImageReader(Protocol):
+    """Encodes images, and prefills the prompts that hold them. See `hf/image_prefill.py`."""
+
+    def encode(self, image: PromptImage) -> EncodedImage: ...
+
+    def run(self, batch: ForwardBatch, key_value_layers: Sequence[int]) -> ForwardOutput: ...
 
 
 class TunedDecoder(LoadedDecoder):
@@ -46,6 +56,7 @@ class TunedDecoder(LoadedDecoder):
         self.device = network.device
         self.vocab_size = network.vocab_size
         self.fast_paths: list[str] = []
+        self._image_reader: ImageReader | None = None
         # `like` is a template tensor, with the dtype and the device in which the network computes.
         self._set_cache_dtype(network.like.dtype)
 
@@ -108,7 +119,14 @@ class TunedDecoder(LoadedDecoder):
         store = self.pages.store(tokens)
         dtype_and_device = network.like.new_empty(0, dtype=self._cache_dtype)
         if not self._has_recurrent_layers:
-            return KVCache(network.attention_layers, rows, store, dtype_and_device, self.attention)
+            return KVCache(
+                network.attention_layers,
+                rows,
+                store,
+                dtype_and_device,
+                self.attention,
+                shifts_positions=network.shifts_positions,
+            )
         return StateCache(
             network.attention_layers,
             network.recurrent_layers,
@@ -120,11 +138,23 @@ class TunedDecoder(LoadedDecoder):
             # A CPU is faster on small tensors, so its rows share one budget of tokens for each
             # chunk of a prefill.
             rows_share_chunk=hardware_of(self.device).prefers_small_tensors,
+            shifts_positions=network.shifts_positions,
         )
+
+    def use_images(self, reader: ImageReader) -> None:
+        self._image_reader = reader
+        self.reads_images = True
+
+    def encode_image(self, image: PromptImage) -> EncodedImage:
+        if self._image_reader is None:
+            return super().encode_image(image)
+        return self._image_reader.encode(image)
 
     def forward(self, batch: ForwardBatch) -> ForwardOutput:
         if batch.packing is not None:
             return self._run_packed(batch)
+        if self._image_reader and any(batch.images):
+            return self._image_reader.run(batch, self._key_value_layers_for(batch))
 
         if batch.mask is not None:
             # This is a tree, and every node gets logits.
@@ -151,16 +181,19 @@ class TunedDecoder(LoadedDecoder):
         uncommitted. `scored` [rows, scored_tokens] holds the indices of the tokens whose logits are
         needed. None means all.
         """
-        key_value_layers = self._last_full_and_sliding_layers if batch.wants_keys_and_values else ()
         output = self.network.run(
             tokens,
             batch.cache.attention(mask),
             batch.taps,
             scored=scored,
-            key_value_layers=key_value_layers,
+            key_value_layers=self._key_value_layers_for(batch),
         )
         logits = self.logits(output.features) if output.logits is None else output.logits
         return ForwardOutput(output.features, logits, output.keys_and_values)
+
+    def _key_value_layers_for(self, batch: ForwardBatch) -> tuple[int, ...]:
+        """Return the layers whose keys and values `batch` asks for."""
+        return self._last_full_and_sliding_layers if batch.wants_keys_and_values else ()
 
     def _prefill_then_score(self, batch: ForwardBatch) -> ForwardOutput:
         """Prefill a batch in chunks, and then apply the output layer to each row's last token."""

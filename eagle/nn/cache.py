@@ -9,15 +9,16 @@ A *plane* holds one layer's keys, or one layer's values. Layers with the same `k
 is the number of slots that attention covers in each row, counting committed and scratch slots.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from eagle.core.pages import PageStore
+from eagle.core.tensors import to_device
 from eagle.core.tree_mask import TreeMask
 from eagle.nn.architecture import Architecture
 from eagle.nn.sdpa import without_cudnn
@@ -92,12 +93,18 @@ class KVCache(SlotCache):
         store: PageStore,
         like: Tensor,
         attention: Attention,
+        *,
+        shifts_positions: bool = False,
     ) -> None:
         """Start with `rows` empty rows. The cache takes its device and its type from `like`.
 
-        That type may be narrower than the one in which the model computes.
+        That type may be narrower than the one in which the model computes. `shifts_positions` is
+        for a model in which an image takes fewer positions than slots. See `position_shifts`.
         """
         super().__init__(store, rows, like.device)
+        self._shifts = (
+            torch.zeros(rows, dtype=torch.long, device=like.device) if shifts_positions else None
+        )
         self.layers = AttentionLayers.of(shape) if isinstance(shape, Architecture) else shape
         self._attention = attention
         # Asking the store for a tensor creates it there, if no other cache has done so yet.
@@ -110,6 +117,42 @@ class KVCache(SlotCache):
         """The store's tensors, each of which is [pages, planes, kv_heads, PAGE, head_dim]."""
         tensor_names = self.layers.planes.keys()
         return [self.store.tensors[name] for name in tensor_names]
+
+    @property
+    def per_row_tensors(self) -> tuple[Tensor, ...]:
+        """The tensors [rows] of each row's length and, if the model has them, `position_shifts`."""
+        if self.fixed_rows or self._shifts is None:
+            return super().per_row_tensors
+        return self.lengths, self._shifts
+
+    @property
+    def position_shifts(self) -> Tensor | None:
+        """[rows] What each row's images add to the rotary position of every later token.
+
+        The slots, and so the masks, are not shifted. This is None for a model that never shifts.
+        """
+        return None if self._shifts is None else self.per_row_tensors[1]
+
+    def set_position_shift(self, shift: int) -> None:
+        """Set the `position_shifts` of a cache that has one row."""
+        if self._shifts is not None:
+            self._shifts = torch.full_like(self._shifts, shift)
+
+    def mark_branch(self) -> None:
+        """Note that later prompts are likely to share each row's text up to its present end.
+
+        This cache can be reused up to any length, so only a recurrent model's has anything to do.
+        """
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        super().keep_rows(rows)
+        if self._shifts is not None:
+            self._shifts = self._shifts[to_device(list(rows), self.device).long()]
+
+    def join(self, other: Self) -> None:
+        super().join(other)
+        if self._shifts is not None and other._shifts is not None:
+            self._shifts = torch.cat([self._shifts, other._shifts])
 
     def place_of(self, layer: int) -> tuple[Tensor, int]:
         """Return a layer's tensor, and the plane of its keys. Its values are in the next plane."""
@@ -144,8 +187,11 @@ class CachedAttention:
 
     @property
     def positions(self) -> Tensor:
-        """The positions [rows, tokens] of the forward pass's tokens."""
-        return self.layout.positions
+        """The rotary positions [rows, tokens] of the forward pass's tokens."""
+        shifts = self.cache.position_shifts
+        if shifts is None:
+            return self.layout.positions
+        return self.layout.positions + shifts[:, None]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Cache a layer's new keys and values, and return its attention's output.
@@ -197,6 +243,22 @@ class CachedAttention:
             mask = self.layout.additive_mask(window, dtype)
             self._masks[key] = mask.repeat(1, 1, group_size, 1)
         return self._masks[key]
+
+
+class BidirectionalAttention(CachedAttention):
+    """Attention in which, in some layers, the tokens of the pass also see the later ones."""
+
+    def __init__(self, cache: KVCache, mask: TreeMask, layers: Collection[int]) -> None:
+        """`layers` are the bidirectional layers. The others attend under the causal `mask`."""
+        super().__init__(cache, mask)
+        self._layers = layers
+        full_mask = TreeMask(mask.depths, torch.ones_like(mask.visible))
+        self._in_both_directions = CachedAttention(cache, full_mask)
+
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if layer in self._layers:
+            return self._in_both_directions.attend(layer, query, keys, values)
+        return super().attend(layer, query, keys, values)
 
 
 def _with_sink_scores(mask: Tensor, sinks: Tensor, group_size: int) -> Tensor:

@@ -8,9 +8,11 @@ layer's keys, or one layer's values. So a cache's tensor is [pages, planes, head
 Attention covers the same number of slots in every row, from slot 0 on. That number is the *span*.
 """
 
+import copy
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -67,6 +69,18 @@ class SlotCache(PageTable):
             remaining = [max(count - start, 0) for count in counts]
             # Without a path, a commit takes each row's first scratch slots, in order.
             self.commit(path=None, counts=[min(count, width) for count in remaining])
+
+    @contextmanager
+    def rows_apart(self) -> Iterator[list[Self]]:
+        """Give each row a cache of its own within this context, and join them again afterwards."""
+        row_count = len(self.host_lengths)
+        caches = [copy.copy(self) for _ in range(row_count)]
+        for row, cache in enumerate(caches):
+            cache.keep_rows([row])
+        yield caches
+        self.keep_rows([])
+        for cache in caches:
+            self.join(cache)
 
     def restore_shared_prefixes(self, committed: Committed) -> list[int]:
         """Fill the rows of a drafter's cache with any saved prefixes that match their prompts.

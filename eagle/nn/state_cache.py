@@ -166,13 +166,14 @@ class StateCache(KVCache):
         *,
         advance_states: AdvanceStates = Recurrent.advance,
         rows_share_chunk: bool = False,
+        shifts_positions: bool = False,
     ) -> None:
         """Start with `rows` empty rows. The cache takes its device and its dtype from `like`.
 
         With `rows_share_chunk`, a prefill's budget of tokens per chunk is divided among the rows.
         That keeps the scratch tensors small in a large batch.
         """
-        super().__init__(layers, rows, store, like, attention)
+        super().__init__(layers, rows, store, like, attention, shifts_positions=shifts_positions)
         self._recurrent_layers = recurrent
         self._advance_states = advance_states
         self._rows_share_chunk = rows_share_chunk
@@ -203,14 +204,14 @@ class StateCache(KVCache):
 
     @property
     def per_row_tensors(self) -> tuple[Tensor, ...]:
-        """Two tensors [rows]: each row's length, and the page that holds each row's state."""
+        """`KVCache`'s tensors [rows], followed by the page that holds each row's state."""
         if self.fixed_rows:
-            # A CUDA graph is being captured, so the pass must read the graph's own copies of both.
+            # A CUDA graph is being captured, so the pass must read the graph's own copies.
             return self.fixed_rows.numbers
         if self._state_pages is None:
             page_numbers = [row.state.number for row in self._rows]
             self._state_pages = to_device(page_numbers, self.device)
-        return self.lengths, self._state_pages
+        return *super().per_row_tensors, self._state_pages
 
     @property
     def chunk(self) -> int:
@@ -223,6 +224,11 @@ class StateCache(KVCache):
             if count > _REWRITTEN_TOKENS:
                 row.planned["prompt"] = length + count - _REWRITTEN_TOKENS
         return super().chunks(counts)
+
+    def mark_branch(self) -> None:
+        """Make each row's "branch" checkpoint from its present state."""
+        for row, length in zip(self._rows, self.host_lengths, strict=True):
+            row.checkpoints["branch"] = Checkpoint(length, self.store.new_state(row.state))
 
     def make_room(self, scratch: int) -> None:
         super().make_room(scratch)
@@ -377,7 +383,7 @@ class CachedMix:
         return self._attention(layer, query, key, value)
 
     def convolve(self, layer: int, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        _row_lengths, state_pages = self._cache.per_row_tensors
+        state_pages = self._cache.per_row_tensors[-1]
         output = self._cache.recurrent.convolve(layer, state_pages, self._visible, inputs, weight)
         if bias is not None:
             output = output + bias
@@ -392,7 +398,7 @@ class CachedMix:
         log_decay: Tensor,
         gate: Tensor | None,
     ) -> Tensor:
-        _row_lengths, state_pages = self._cache.per_row_tensors
+        state_pages = self._cache.per_row_tensors[-1]
         return self._cache.recurrent.scan(
             layer, state_pages, self._visible, query, key, value, log_decay, gate
         )

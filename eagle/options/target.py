@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from tyro.conf import arg
 
 from eagle.errors import require
-from eagle.options.checks import check_range
+from eagle.options.checks import check_range, json_object
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -58,6 +58,9 @@ class TargetOptions:
     language: str | None = None
     """The language of the speech for a Whisper target, such as `de` or `german`. By default the
     language is detected."""
+    processor_kwargs: Annotated[str | None, arg(metavar="JSON")] = None
+    """Pass these options to the image processor of a vision-language target, such as
+    {"do_image_splitting": false}."""
     cache_tokens: int | None = None
     """The number of tokens that the key-value cache holds for all requests together. Requests wait
     while the cache is full. If this is given, no request can grow longer than it. If it is left
@@ -71,6 +74,7 @@ class TargetOptions:
     def __post_init__(self) -> None:
         check_range(self, "threads", low=1, high=1024)
         check_range(self, "cache_tokens", low=2)
+        json_object(self.processor_kwargs, "processor_kwargs")  # This refuses malformed JSON early.
         if self.kernels == "plain":
             asks_for_kernels = self.compile or self.attention == "flash"
             require(

@@ -18,7 +18,7 @@ from eagle.serve.bodies import Body, ChatBody, CompletionBody
 from eagle.serve.errors import ApiError
 from eagle.serve.guard import Guard
 from eagle.serve.jobs import Delta, Job
-from eagle.serve.options import MAX_BODY_BYTES, MAX_BODY_SECONDS
+from eagle.serve.options import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES, MAX_BODY_SECONDS
 from eagle.serve.replies import ChatReply, Reply
 from eagle.serve.service import Service
 
@@ -117,7 +117,9 @@ class _Routes:
     ) -> Response:
         """Decode the answers to a request, and reply with them either whole or as a stream."""
         arrived_at = time.perf_counter()
-        body = body_class.parse(await self._read_body_in_time(request))
+        data = await self._read_body_in_time(request)
+        # A body with images takes a while to parse, so that is kept off the event loop.
+        body = await run_in_threadpool(body_class.parse, data)
         job, deltas = await self._start_job(body, arrived_at, _address_of(request))
 
         watcher = asyncio.create_task(self._cancel_on_disconnect(request, job))
@@ -165,7 +167,8 @@ class _Routes:
 
         A client that stalls could otherwise hold its connection for ever, or delay a shutdown.
         """
-        reading = asyncio.create_task(_read_body(request))
+        max_bytes = MAX_BODY_BYTES_WITH_IMAGES if self._service.reads_images else MAX_BODY_BYTES
+        reading = asyncio.create_task(_read_body(request, max_bytes))
         deadline = time.monotonic() + MAX_BODY_SECONDS
         try:
             while True:
@@ -200,12 +203,12 @@ def _address_of(request: Request) -> str:
     return request.client.host if request.client else ""
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request, max_bytes: int) -> bytes:
     data = bytearray()
     async for part in request.stream():
         data += part
-        if len(data) > MAX_BODY_BYTES:
-            raise ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES // 1024**2} MiB")
+        if len(data) > max_bytes:
+            raise ApiError(413, f"the body is over the limit of {max_bytes // 1024**2} MiB")
     return bytes(data)
 
 

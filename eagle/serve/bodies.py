@@ -3,18 +3,22 @@
 A parameter that would change the output is either obeyed or refused by name. It is never ignored.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictBool, StrictInt, ValidationError, field_validator
 
+from eagle.conversations.image_parts import sources_in
+from eagle.conversations.images import is_path
 from eagle.conversations.schema import StoredMessage
 from eagle.conversations.script import text_of
 from eagle.serve.errors import ApiError
 from eagle.serve.options import (
     MAX_ANSWERS,
     MAX_BAD_WORDS,
+    MAX_BODY_BYTES,
     MAX_CHOICES,
     MAX_LOGPROBS,
     MAX_STOP_LENGTH,
@@ -79,6 +83,7 @@ _PARAMETERS_WITHOUT_EFFECT = (
     "safety_identifier",
     "request_id",
 )
+_DATA_URL = re.compile(rb'"data:[^"]*+"')
 _MAX_QUOTED_NAME = 80  # An error quotes at most this many characters of an unknown parameter.
 
 
@@ -155,10 +160,14 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         """Parse and check a request's JSON. A mistake raises an `ApiError` that names its field."""
+        # The first check spares parsing a huge body. The second counts only the real images.
+        url_bytes = sum(match.end() - match.start() for match in _DATA_URL.finditer(data))
+        _refuse_huge_text(len(data) - url_bytes)
         try:
             body = cls.model_validate_json(data)
         except ValidationError as error:
             raise _as_api_error(error) from None
+        _refuse_huge_text(len(data) - body.image_bytes)
 
         for name, value in (body.model_extra or {}).items():
             is_neutral = value is None or value in _NEUTRAL_VALUES.get(name, ())
@@ -170,6 +179,16 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
                 400, "max_tokens: it must be at least 1, without echo", param="max_tokens"
             )
         return body
+
+    @property
+    def image_urls(self) -> list[str]:
+        """The `data:` URL of each of the request's images."""
+        return []
+
+    @property
+    def image_bytes(self) -> int:
+        # Some JSON writers put a backslash before each slash, which doubles its size in the body.
+        return sum(len(url) + url.count("/") for url in self.image_urls)
 
     @property
     def answers_per_prompt(self) -> int:
@@ -297,6 +316,22 @@ class ChatBody(Body):
     tools: list[Tool] | None = None
     tool_choice: ToolChoice | None = None
 
+    @field_validator("messages")
+    @classmethod
+    def _allow_only_data_urls(cls, messages: list[StoredMessage]) -> list[StoredMessage]:
+        """Refuse an image's path, so that no client can have the server read one of its files."""
+        sources = sources_in(message.standard() for message in messages)
+        if any(is_path(source.location) for source in sources):
+            raise ValueError(
+                "an image must be sent as a data: URL, such as data:image/png;base64,..."
+            )
+        return messages
+
+    @property
+    def image_urls(self) -> list[str]:
+        sources = sources_in(message.standard() for message in self.messages)
+        return [source.location for source in sources]
+
     @property
     def num_top_logprobs(self) -> int | None:
         if self.logprobs:
@@ -376,6 +411,12 @@ class ChatBody(Body):
         if self.chat_template_kwargs:
             variables.update(self.chat_template_kwargs)
         return variables
+
+
+def _refuse_huge_text(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        limit = f"{MAX_BODY_BYTES // 1024**2} MiB"
+        raise ApiError(413, f"the body is over the limit of {limit}, not counting any images")
 
 
 def _as_api_error(error: ValidationError) -> ApiError:

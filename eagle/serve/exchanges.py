@@ -31,6 +31,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from eagle.conversations.image_parts import sources_in
 from eagle.conversations.script import text_of
 from eagle.core.records import EarlierText, Generation, Request
 from eagle.models.answer_reading import detokenized
@@ -270,7 +271,9 @@ def _hashed_message(message: Mapping[str, Any]) -> _Message:
     """
     name = None if message["role"] == "assistant" else message.get("name")
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    body = [message["role"], name, message.get("tool_call_id"), text_of(message).strip(), functions]
+    images = [source.location for source in sources_in([message])]
+    text = text_of(message).strip()
+    body = [message["role"], name, message.get("tool_call_id"), text, functions, images]
     thought = message.get("reasoning_content", "").strip()
     return _Message(_hash(body), _hash(thought) if thought else None)
 

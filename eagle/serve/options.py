@@ -7,7 +7,8 @@ from eagle.errors import require
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
 
 # These limits apply to each request.
-MAX_BODY_BYTES = 2 * 1024**2
+MAX_BODY_BYTES = 2 * 1024**2  # The images of a request do not count towards this.
+MAX_BODY_BYTES_WITH_IMAGES = 96 * 1024**2
 MAX_BODY_SECONDS = 60  # A client must send its whole body within this time.
 MAX_CHOICES = 16  # A request may ask for this many answers to each prompt.
 MAX_ANSWERS = 1024  # A request may ask for this many answers to all its prompts together.
@@ -18,11 +19,12 @@ MAX_STOP_LENGTH = 256
 # The request log copies the sampling options for each answer. This limits the copies' total size.
 MAX_LOGGED_SAMPLING_BYTES = 32 * 1024**2
 
-# These three limits are on what the server keeps in memory. `MAX_PREFIXES` is the most finished
+# These limits are on what the server keeps in memory. `MAX_PREFIXES` is the most finished
 # texts that the key-value cache keeps for reuse, if it has room for them.
 MAX_PREFIXES = 1024
 # The earlier turns that exchanges.py remembers may have this many tokens in total.
 MAX_EXCHANGE_TOKENS = 2**23
+MAX_HELD_IMAGE_BYTES = 2 * 1024**3  # The unfinished requests may hold this much of images.
 MAX_UNWRITTEN_BYTES = 64 * 1024**2  # On a full disk, this much of the log waits in memory.
 
 KEY_VARIABLE = "EAGLE_API_KEY"

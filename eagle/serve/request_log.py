@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle.builder.method import Method
+from eagle.conversations.image_parts import user_message
 from eagle.conversations.script import Script
 from eagle.core.records import Generation
 from eagle.core.step_downs import StepDown
@@ -77,7 +78,9 @@ class RequestLog:
         run_fields = self._current_environment()
         for prompt_index, answers in enumerate(job.choices_by_prompt):
             question_id = job.id if len(job.prompts) == 1 else f"{job.id}-{prompt_index}"
-            conversation = Script.of(turns=[job.prompts[prompt_index].text])
+            conversation = Script(
+                [user_message(job.prompts[prompt_index].text, job.body.image_urls)]
+            )
             asked = Asked(question_id, category, conversation)
             choices = [self._choice_record(index, answer) for index, answer in enumerate(answers)]
             self._queue_line(self._file.line(asked, choices, run_fields))

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from eagle.builder.method import WARM_UP_PROMPT_TOKENS, Method, build_rule
 from eagle.core.records import Request
@@ -24,10 +25,11 @@ from eagle.evaluation.report.drawn_trees import colours
 from eagle.models.answer_reading import TextStream
 from eagle.models.loaded import Models
 from eagle.serve.bodies import Body, Prompt
+from eagle.serve.errors import ApiError
 from eagle.serve.exchanges import Exchanges
 from eagle.serve.jobs import Delta, Job, ServedAnswer
 from eagle.serve.metrics import Metrics
-from eagle.serve.options import MAX_PREFIXES, ServeOptions
+from eagle.serve.options import MAX_HELD_IMAGE_BYTES, MAX_PREFIXES, ServeOptions
 from eagle.serve.request_log import RequestLog
 from eagle.serve.worker import Worker
 from eagle.text.token_prompt import TokenPrompt
@@ -80,6 +82,9 @@ class Service:
         self.worker = Worker(engine, options, self.metrics, self.log)
         self.metrics.watch(engine)
         self._exchanges = Exchanges(self.chat)
+        self.reads_images = self.method.models.decoder.reads_images
+        # This maps each job that has images to their size, for as long as the job is in memory.
+        self._image_bytes = WeakKeyDictionary[Job, int]()
         self._warn_about_learning_drafters()
 
     def warm_up(self) -> None:
@@ -116,6 +121,7 @@ class Service:
         requests = self.method.requests(prompt_ids, raw=body.is_raw, **sampling)
 
         job = Job(body, prompts, send, arrived_at)
+        self._hold_images(job)
         seeds = SampleSeeds(secrets.randbits(SEED_BITS) if body.seed is None else body.seed)
         # With this salt, the answers of a private job share their cache only with each other.
         private_salt = secrets.token_hex()
@@ -136,8 +142,18 @@ class Service:
 
     def job_ended(self, job: Job, client: str) -> None:
         """Remember a private job, so that the client's next turn can reuse its cache."""
+        self._image_bytes.pop(job, None)
         if self._is_private(job.body):
             self._exchanges.add(job, client)
+
+    def _hold_images(self, job: Job) -> None:
+        """Count a job's images, or refuse it if the unfinished jobs already hold too many."""
+        num_bytes = job.body.image_bytes
+        if not num_bytes:
+            return
+        if sum(self._image_bytes.copy().values()) + num_bytes > MAX_HELD_IMAGE_BYTES:
+            raise ApiError(429, "too many images are waiting; try again later")
+        self._image_bytes[job] = num_bytes
 
     def description(self) -> dict[str, Any]:
         """Return the model's entry in /v1/models."""
@@ -152,6 +168,7 @@ class Service:
             "root": method.models.target.name,
             "max_model_len": self._context_length,
             # The server's web page reads the remaining fields.
+            "reads_images": self.reads_images,
             "drafter": method.drafter,
             "colours": colours(method.drafter),  # The page colours tokens by their drafter.
             "tree": str(method.policy) if method.policy else None,

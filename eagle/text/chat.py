@@ -8,6 +8,7 @@ import copy
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,13 +20,15 @@ from tokenizers.decoders import Decoder
 from tokenizers.models import WordLevel
 
 from eagle.conversations.audio import AUDIO
+from eagle.conversations.image_parts import sources_in
 from eagle.conversations.script import Message
 from eagle.errors import EagleError, PromptTooLong, require
 from eagle.text.chat_templates import adapted_to_tokenizer, guess_template, read_template
 from eagle.text.control_tokens import BREAK
 from eagle.text.detokenizer import Detokenizer, TokenTable
 from eagle.text.formats import JSON_FORMAT, ResponseFormat
-from eagle.text.rendering import CONTENT, Variables
+from eagle.text.image_processor import ImageProcessor
+from eagle.text.rendering import CONTENT, Renderer, Variables
 from eagle.text.template import Marks, Template
 from eagle.text.token_prompt import TokenPrompt
 from eagle.text.turns import answer_header, has_only_marks
@@ -55,15 +58,22 @@ class Chat:
         template: str | None = None,
         fallback: str | None = None,
         context_length: int = 2**20,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
         """Load the tokenizer in `folder`. Error messages call the model `name`.
 
         `template` is Jinja source text that replaces the model's chat template. `fallback` names
-        a built-in template, which is used only if the model has none.
+        a built-in template, which is used only if the model has none. Without an `image_processor`,
+        a conversation with an image is refused.
         """
         self._name = name
         self._max_prompt_tokens = context_length
         self.tokenizer: Any = _load_tokenizer(folder, name)
+        self.image_processor = image_processor
+        # Some models have a second template, which only their processor reads.
+        processor_template = image_processor.chat_template if image_processor else None
+        if processor_template and not Renderer(self.tokenizer, name).shows_images:
+            self.tokenizer.chat_template = processor_template
 
         fallback = fallback or guess_template(name)
         if template is None and fallback and not self.tokenizer.chat_template:
@@ -79,7 +89,7 @@ class Chat:
             # The tokenizer's `response_template` parses answers in the format of the original chat
             # template, so it no longer applies.
             self.tokenizer.response_template = None
-        self.template = Template(self.tokenizer, name)
+        self.template = Template(self.tokenizer, name, image_processor)
 
     def prompt(
         self, messages: Sequence[Message], variables: Variables | None = None
@@ -89,7 +99,18 @@ class Chat:
         self.refuse_audio(variables)
         text = self.template.prompt(messages, variables)
         self._refuse_huge_text(text)
-        return TokenPrompt(self.encode(text))
+        return self.prompt_in(text, messages)
+
+    def prompt_in(self, text: str, messages: Sequence[Message]) -> TokenPrompt:
+        """Tokenize the template's `text` for `messages`, and find their images among its tokens."""
+        return self.with_images(TokenPrompt(self.encode(text)), messages)
+
+    def with_images(self, prompt: TokenPrompt, messages: Sequence[Message]) -> TokenPrompt:
+        """Add the images of `messages` to a prompt whose ids already hold their placeholders."""
+        sources = sources_in(messages)
+        if self.image_processor and sources:
+            return self.image_processor.prompt(prompt.tokens, sources)
+        return prompt
 
     def raw_prompt(self, text: str, *, add_special_tokens: bool = True) -> TokenPrompt:
         """Return the prompt that continues a text, with any start token that the tokenizer adds."""
@@ -107,7 +128,8 @@ class Chat:
         with_special_tokens = self.tokenizer.encode(_ANY_WORD)
         word_start = with_special_tokens.index(self.encode(_ANY_WORD)[0])
         start_tokens = with_special_tokens[:word_start]
-        return TokenPrompt([*start_tokens, *prompt.tokens], prompt.inputs)
+        images = tuple(image.at(image.start + len(start_tokens)) for image in prompt.images)
+        return replace(prompt, tokens=[*start_tokens, *prompt.tokens], images=images)
 
     def with_thought_skipped(self, prompt: TokenPrompt) -> TokenPrompt:
         """Extend a prompt so that the model skips any reasoning, and starts its reply at once."""
@@ -115,7 +137,7 @@ class Chat:
         if not extension:
             return prompt
         extension_ids, _ = self._encode_continuation(extension)
-        return TokenPrompt(prompt.tokens + extension_ids, prompt.inputs)
+        return replace(prompt, tokens=prompt.tokens + extension_ids)
 
     def marks_with(self, variables: Variables) -> Marks:
         """Return the template's marks under `variables`, such as `enable_thinking`."""
@@ -173,7 +195,9 @@ class Chat:
         Runs from earlier releases tokenized their messages that way, and need it to resume.
         """
         unescaped = copy.copy(self)
-        unescaped.template = Template(self.tokenizer, self._name, escapes=False)
+        unescaped.template = Template(
+            self.tokenizer, self._name, self.image_processor, escapes=False
+        )
         return unescaped
 
     def require_template(self) -> None:

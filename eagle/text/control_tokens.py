@@ -35,11 +35,12 @@ class ControlTokens:
             return value
 
         # A template may join a message's text parts, so a control token could span two of them.
-        # The parts are therefore escaped together.
-        if all(_is_text_part(item) for item in value):
-            texts = self._escaped_texts([part["text"] for part in value])
-            return [{**part, "text": text} for part, text in zip(value, texts, strict=True)]
-        return [self.escaped(item) for item in value]
+        # The text parts are therefore escaped together.
+        texts = iter(self._escaped_texts([item["text"] for item in value if _is_text_part(item)]))
+        return [
+            {**item, "text": next(texts)} if _is_text_part(item) else self.escaped(item)
+            for item in value
+        ]
 
     def _escaped_texts(self, texts: list[str]) -> list[str]:
         """Put a break after the first character of each control token in `texts`.
@@ -70,4 +71,6 @@ def unescaped(text: str) -> str:
 
 
 def _is_text_part(value: Any) -> bool:
-    return isinstance(value, Mapping) and type(value.get("text")) is str
+    """Say whether a value is a part that holds nothing but a text, apart from its type."""
+    is_part = isinstance(value, Mapping) and value.keys() <= {"type", "text"}
+    return is_part and type(value.get("text")) is str

@@ -73,6 +73,14 @@ class Renderer:
                 return self._apply(converted, all_variables, prompts=prompts)
         return ""
 
+    @property
+    def shows_images(self) -> bool:
+        """Whether the template writes something in the place of a user's image."""
+        text_parts = _as_parts(CONTENT)
+        with_image = self.probe([{"role": "user", "content": [{"type": "image"}, *text_parts]}])
+        without_image = self.probe([{"role": "user", "content": text_parts}])
+        return bool(with_image) and with_image != without_image
+
     def _converted(self, message: Message) -> Message:
         """Return a message whose calls and content are in the form that the template reads."""
         if message.get("tool_calls") and self._needs_text_arguments:

@@ -16,10 +16,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from eagle.conversations.image_parts import map_image_parts, sources_in
 from eagle.conversations.script import Message, text_of
+from eagle.errors import BadImage
 from eagle.text.control_tokens import ControlTokens
 from eagle.text.derived_calls import CALL_ID, FIRST_CALL
 from eagle.text.formats import ResponseFormat
+from eagle.text.image_processor import ImageProcessor
 from eagle.text.pieces import first_piece, last_piece, pieces_of, shared_prefix_characters
 from eagle.text.rendering import (
     CONTENT,
@@ -77,25 +80,52 @@ class Marks:
 class Template(Renderer):
     """A chat template that escapes control tokens, and knows how its answers are marked."""
 
-    def __init__(self, tokenizer: Any, name: str, *, escapes: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        name: str,
+        image_processor: ImageProcessor | None = None,
+        *,
+        escapes: bool = True,
+    ) -> None:
         """Wrap the chat template of `tokenizer`. Error messages call the model `name`.
 
         With `escapes`, a text such as `<|im_end|>` that a user types stays ordinary text. Without
         it, that text is tokenized as the control token that ends a turn.
         """
         super().__init__(tokenizer, name)
+        self._image_processor = image_processor
         self._escapes = escapes
 
     def prompt(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
         """Return the text that prompts the assistant's next answer."""
-        prepared = [self._prepared_message(message) for message in messages]
         # `prompts` is transformers' `add_generation_prompt`, which appends the assistant's header.
-        return self._apply(prepared, self._escaped_variables(variables), prompts=True)
+        return self._text_of(messages, variables, prompts=True)
 
     def render(self, messages: Sequence[Message], variables: Variables | None = None) -> str:
         """Return the text of a conversation, with no prompt for a further answer."""
+        return self._text_of(messages, variables, prompts=False)
+
+    def _text_of(
+        self, messages: Sequence[Message], variables: Variables | None, *, prompts: bool
+    ) -> str:
+        """Escape and render `messages`, and write each image as the text of its placeholders."""
+        sources = sources_in(messages)
+        if sources:
+            if self._image_processor is None:
+                raise BadImage(
+                    f"the conversation holds {sources[0].name}, but {self.name} cannot read "
+                    "images; use a vision-language model, or remove the image to use the text "
+                    "alone"
+                )
+            # A template needs to know only where the images stand.
+            messages = map_image_parts(messages, lambda part: {"type": "image"})
+
         prepared = [self._prepared_message(message) for message in messages]
-        return self._apply(prepared, self._escaped_variables(variables))
+        text = self._apply(prepared, self._escaped_variables(variables), prompts=prompts)
+        if self._image_processor and sources:
+            return self._image_processor.expand(text, sources)
+        return text
 
     def _probe_prompt(self, messages: list[Message], variables: Variables | None = None) -> str:
         """Render a probe with `add_generation_prompt`, so that it asks for the next answer."""

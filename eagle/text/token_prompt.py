@@ -1,13 +1,16 @@
 """A prompt in the form that the engine takes: token ids, and any inputs that are not tokens.
 
 A causal language model needs only the ids. T5 also needs a source text, and Whisper a recording.
-Those are the prompt's `Inputs`. The engine passes them on to the target without looking inside.
+Those are the prompt's `Inputs`. The engine passes them on to the target without looking inside. A
+vision-language model also needs the prompt's images, each of which stands at a place among the ids.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from eagle.text.prompt_images import PromptImage
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class TokenPrompt(Sequence[int]):
 
     tokens: list[int]
     inputs: Inputs | None = None
+    images: tuple[PromptImage, ...] = ()
 
     @staticmethod
     def of(prompt: Sequence[int]) -> "TokenPrompt":

@@ -82,7 +82,7 @@ def _totals_on_stored_text(setup: Setup, folder: Path, samples: list[Sample]) ->
             batch = setup.batcher.batch([sample], features, scale=1)
             accepted = accepted_lengths(setup.unroller, head, batch, setup.eval_levels)
             # The head's first input is the text's second token, so the first token is dropped.
-            in_answer = sample.answered[1:].tolist()
+            in_answer = setup.batcher.as_read(sample).answered[1:].tolist()
             totals_by_text.append(replay_chain(accepted, in_answer, setup.eval_levels))
             bar.update()
     return totals_by_text

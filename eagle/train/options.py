@@ -110,6 +110,10 @@ class Hyperparameters:
     """Cut conversations to this many tokens. If that would remove more than half of the answers'
     tokens, the run stops with an error. Giving --max-length explicitly, as a flag, turns that check
     off."""
+    head_images: Literal["keep", "skip"] | None = None
+    """Whether the head reads the positions of a prompt's images. `keep` is what vLLM does, and
+    `skip` gives the head only the text around them. The default is `keep`, or what the head that
+    training starts from was trained with."""
     held_out: float = 0.05
     """The share of the conversations that is held out for evaluation. At most 256 conversations are
     held out."""

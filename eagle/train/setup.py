@@ -113,6 +113,14 @@ class Setup:
         # `features` is what training reads. It may be `online_features`, or a cache of them.
         self.online_features = self._choose_online_features()
         self.features = self._choose_features()
+        runs_elsewhere = options.source.features == "server" or isinstance(
+            self.online_features, ShardedFeatures
+        )
+        require(
+            not (runs_elsewhere and self.data.corpus.has_images),
+            "the data has images, which need the whole target in this process; use --features "
+            "online or cached, without splitting the target among ranks",
+        )
 
     @property
     def feature_width(self) -> int:
@@ -147,7 +155,19 @@ class Setup:
         # Some heads, such as DFlash, draft only from a random sample of a sequence's positions.
         # `anchors` is the largest size of that sample, and None means every position.
         anchors = self.settings.anchors if self.kind.cls.draws_anchors else None
-        return Batcher(self.target.shape.hidden_size, self.models.placement.device, anchors=anchors)
+        return Batcher(
+            self.target.shape.hidden_size,
+            self.models.placement.device,
+            anchors=anchors,
+            skips_images=self.head_images == "skip",
+        )
+
+    @property
+    def head_images(self) -> str:
+        """Whether the head reads the positions of images: "keep" or "skip"."""
+        if self.settings.head_images:
+            return self.settings.head_images
+        return "skip" if self.start_head and self.start_head.skips_images else "keep"
 
     def vocabulary_of(self, corpus: Corpus) -> Tensor:
         """Return the draft vocabulary that a run on `corpus` would have."""
@@ -187,6 +207,8 @@ class Setup:
         """Write `head` as a folder that decoding can load. Its config records `provenance`."""
         # Some weights are trained as a matrix times a fixed scale. The file gets their product.
         plain_head = with_scales_folded_in(self.kind, head)
+        if self.target.image_processor:
+            provenance["images"] = self.head_images
         save_head(
             folder,
             self.kind,

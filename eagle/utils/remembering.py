@@ -1,10 +1,12 @@
-"""Keep the result of a slow computation on disk, so that later runs start sooner."""
+"""Keep the results of slow computations: on disk for later runs, or in memory for this one."""
 
 import hashlib
 import json
+import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from eagle.utils.files import atomic, cache_folder
 
@@ -30,3 +32,32 @@ def remembered(folder_name: str, key: object, compute: Callable[[], Any]) -> Any
 
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class Recent(Generic[Key, Value]):
+    """A mapping that keeps only the `capacity` keys that were used last. Threads may share it."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._values = OrderedDict[Key, Value]()
+        self._lock = threading.Lock()
+
+    def get(self, key: Key) -> Value | None:
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+            return self._values.get(key)
+
+    def pop(self, key: Key) -> Value | None:
+        with self._lock:
+            return self._values.pop(key, None)
+
+    def __setitem__(self, key: Key, value: Value) -> None:
+        with self._lock:
+            self._values[key] = value
+            if len(self._values) > self._capacity:
+                self._values.popitem(last=False)

@@ -291,6 +291,15 @@ class _TimedRun:
         return f"{evidence}: use --drafter none, or {cheaper_drafter_advice}."
 
     def _prefill_advice(self) -> str:
+        encoder_time = self.totals.encoder_time
+        if encoder_time and encoder_time > self.totals.prefill_time / 2:
+            share = encoder_time / self.totals.wall_time
+            return (
+                f"The main cost is the target's encoder, {share:.0%} of the time, which "
+                "speculation cannot shorten. Its share is smaller in longer answers "
+                "(--max-new-tokens), and for images with fewer tiles or pixels "
+                "(--processor-kwargs)."
+            )
         share = self.totals.prefill_time / self.totals.wall_time
         return (
             f"The main cost is the prefill, {share:.0%} of the time, which speculation cannot "

@@ -14,6 +14,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from eagle.conversations.image_parts import by_content
 from eagle.conversations.script import Message, Script
 from eagle.errors import some_of
 from eagle.evaluation.answers.pairing import are_paired_by_order, keyed_by_first_files_ids
@@ -39,6 +40,7 @@ _OPTIONS_THAT_CHANGE_THE_TEXT = (
     "dtype",
     "quantize",
     "cache_dtype",
+    "processor_kwargs",
 )
 _EXCERPT_LENGTH = 40  # This many characters are shown on each side of a difference.
 
@@ -165,7 +167,11 @@ class Comparison:
             second = second_answers.get(question_id)
             if second is None:
                 continue
-            if first.question and second.question and first.question != second.question:
+            if (
+                first.question
+                and second.question
+                and by_content(first.question) != by_content(second.question)
+            ):
                 conflicting_ids.append(first.question_id)
             else:
                 pairs.append((first, second))

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from eagle.conversations.image_parts import with_absolute_paths
+from eagle.conversations.script import Script
 from eagle.errors import EagleError, require, some_of
 from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.ids import IdAssigner
@@ -48,6 +50,9 @@ class AnswerReader:
             if self.count == 0:
                 self.first = answer
             self._require_same_run(answer, where)
+            if answer.script:  # The paths of its images are relative to the answer file.
+                messages = with_absolute_paths(answer.script.messages, self.path.absolute().parent)
+                answer.script = Script(messages, answer.script.variables)
 
             answer.question_id = self._ids.assign(answer.question_id, where)
             # A line may record how many questions the file will hold when its run is finished.

@@ -26,6 +26,7 @@ from pydantic import (
 )
 
 from eagle import migrations
+from eagle.conversations.image_parts import sources_in
 from eagle.conversations.script import Script
 from eagle.core.records import Ending
 from eagle.evaluation.questions.ids import Category, QuestionId, Reference
@@ -374,6 +375,9 @@ class AnswerLine(BaseModel):
         if script is None:
             return None
         question = Question.model_validate(vars(script))
+        # The hash keeps another's file from pointing a report at any image on this machine.
+        if not all(source.recorded_digest for source in sources_in(question.messages)):
+            raise ValueError("an image has no sha256")
         return Script(question.messages, script.variables)
 
     @model_validator(mode="after")

@@ -19,6 +19,7 @@ from eagle.evaluation.run.answering import next_request
 from eagle.evaluation.run.runner import Run
 from eagle.evaluation.run.writer import Line
 from eagle.models.answer_reading import answer_text
+from eagle.models.hf.vision import on_device_of
 from eagle.models.target import Target
 from eagle.options import SamplingParams, flag
 from eagle.text.token_prompt import TokenPrompt
@@ -67,7 +68,9 @@ def hf_generate(
     with torch.random.fork_rng(hardware_of(model.device).rng_devices):
         torch.manual_seed(request.sampling.seed)
         started = time.perf_counter()
-        output = model.generate(prompt, **arguments)
+        if request.images:  # Reading and processing the images is part of the answer's time.
+            arguments |= _image_arguments(model, method, request)
+        output = model.generate(**{"input_ids": prompt} | arguments)
     new_tokens = output[0, prompt.shape[1] :].tolist()
     return new_tokens, time.perf_counter() - started
 
@@ -226,3 +229,10 @@ class AssistedRun(Run):
             placement = self.method.models.placement
             self.loaded_models[target.name] = load_peer(target, placement.device, placement.dtype)
         return self.loaded_models[target.name]
+
+
+def _image_arguments(model: Any, method: Method, request: Request) -> dict[str, Any]:
+    """Return the arguments with which `generate` sees a request's images."""
+    processor = method.models.target.image_processor
+    assert processor is not None
+    return on_device_of(model, processor.model_inputs(request.token_prompt))

@@ -59,6 +59,7 @@ class LlamaServer:
 
     def generate(self, request: Request) -> tuple[list[int], float]:
         """Answer a request greedily, and return the new tokens and the seconds taken."""
+        require(not request.images, "llama.cpp is timed on text alone; leave out --llama-cpp")
         started = time.perf_counter()
         reply = self.complete(request.prompt, request.sampling.max_new_tokens)
         return reply["tokens"], time.perf_counter() - started

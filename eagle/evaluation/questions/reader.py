@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import AliasChoices, Field, PrivateAttr, model_validator
 from tyro.conf import arg
 
-from eagle.conversations.rows import file_rows, is_table, table_delimiter
+from eagle.conversations.rows import file_rows, is_table, read_rows, table_delimiter
 from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, Conversation
 from eagle.errors import EagleError, require
 from eagle.evaluation.questions.ids import ById, Category, IdAssigner, QuestionId, Reference
@@ -99,7 +99,7 @@ class QuestionOptions:
     dspark_math500, dspark_humaneval and dspark_mt_bench."""
     question_file: Path | None = None
     """Read the questions from this file. It is a JSON Lines file whose rows have turns, question_id
-    and category, or a .txt file of prompts."""
+    and category, a .txt file of prompts, or a folder of images."""
     question_begin: int | None = None
     """Start at the question with this index, counting from 0."""
     question_end: int | None = None
@@ -162,7 +162,8 @@ def _read(options: QuestionOptions) -> list[tuple[str, Question]]:
     path = options.question_file or find_set(options.name)
     warn = logging.getLogger(__name__).warning
     # With `on_torn`, a half-written last line is skipped with a warning instead of being refused.
-    questions = list(as_records(file_rows(path), Question, on_torn=warn))
+    rows = read_rows(str(path)) if path.is_dir() else file_rows(path)
+    questions = list(as_records(rows, Question, on_torn=warn))
     require(questions, f"{path} holds no questions")
 
     ids = IdAssigner()

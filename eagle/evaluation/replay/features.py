@@ -48,7 +48,12 @@ class Features:
                 prompt = inputs[0].prompt.tokens if inputs else request.prompt
                 text = torch.tensor(prompt + turn.token_ids[:-1])
                 output = prefill_text(
-                    decoder, text, inputs, self._taps, wants_keys_and_values=wants_keys_and_values
+                    decoder,
+                    text,
+                    inputs,
+                    self._taps,
+                    images=request.images,
+                    wants_keys_and_values=wants_keys_and_values,
                 )
             self._features.append(output.features[0])
             self.inputs += inputs

@@ -11,8 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from eagle.core.target import Decoder, DraftSupport, EncodedInputs, ForwardBatch, ForwardOutput
+from eagle.core.target import (
+    Decoder,
+    DraftSupport,
+    EncodedImage,
+    EncodedInputs,
+    ForwardBatch,
+    ForwardOutput,
+)
 from eagle.core.tensors import last_of, to_device
+from eagle.text.prompt_images import PromptImage
 from eagle.text.token_prompt import TokenPrompt
 
 
@@ -72,6 +80,9 @@ class RecordedTarget(Decoder):
 
     def encode_inputs(self, prompt: TokenPrompt) -> EncodedInputs:
         return next(self._inputs)  # The engine calls this once for each text, in order.
+
+    def encode_image(self, image: PromptImage) -> EncodedImage:
+        return EncodedImage(image)  # The recorded features already reflect the image.
 
     def new_cache(self, rows: int, tokens: int = 0) -> Cursor:
         return Cursor(rows)

@@ -68,6 +68,7 @@ def check_target(source: Source, models: Models) -> None:
         "chat_template": target.chat.given_template,
         "quantize": models.placement.precision,
         "cache_dtype": models.placement.cache_flag,
+        **target.image_options,
     }
     differences = {
         _WORDS_FOR_KEYS.get(key, key.replace("_", " "))
@@ -142,7 +143,7 @@ def _rebuild_prompt(
 
     history = script.history(earlier_answers)
     if turn.prompt_ids:
-        prompt = chat.from_ids(turn.prompt_ids)
+        prompt = chat.with_images(chat.from_ids(turn.prompt_ids), history)
     else:
         prompt = chat.prompt(history, script.variables)
 

@@ -17,7 +17,15 @@ from eagle.registry import REGISTRY
 from eagle.utils.option_files import make_options
 from eagle.utils.progress import stage
 
-_TARGET_OPTIONS = ("base_model_path", "dtype", "quantize", "cache_dtype", "task", "language")
+_TARGET_OPTIONS = (
+    "base_model_path",
+    "dtype",
+    "quantize",
+    "cache_dtype",
+    "task",
+    "language",
+    "processor_kwargs",
+)
 _SAMPLING_OPTIONS = [*(field.name for field in fields(SamplingParams)), "generation_config"]
 
 

@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain, repeat
+from pathlib import Path
 
+from eagle.conversations.image_parts import sources_in
+from eagle.conversations.images import ImageSource
+from eagle.errors import BadImage
 from eagle.evaluation.analysis.counting import round_texts
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Trace, Turn
@@ -36,11 +40,29 @@ class ShownRound:
 
 
 @dataclass
+class ShownImage:
+    caption: str
+    """The file's name, or the reason why the image cannot be shown."""
+    url: str | None = None
+    """A small copy of the image, as a `data:` URL."""
+
+    @staticmethod
+    def of(source: ImageSource) -> "ShownImage":
+        try:
+            return ShownImage(Path(source.name).name, source.thumbnail_url())
+        except BadImage as error:
+            # A report may be passed on, so it names the file without its folder.
+            return ShownImage(str(error).replace(source.name, Path(source.name).name))
+
+
+@dataclass
 class ShownTurn:
     asked: str | None
     text: str
     """The whole answer, or only the prefill's token if `rounds` shows the rest."""
     rounds: list[ShownRound] = field(default_factory=list)
+    images: list[ShownImage] = field(default_factory=list)
+    """The images that came with the question."""
 
     @property
     def has_trees(self) -> bool:
@@ -114,11 +136,23 @@ class Transcripts:
             asked = questions[index] if index < len(questions) else None
             record = choice.per_turn[index] if choice.per_turn else None
             turns.append(self._show_turn(asked, text, record))
+        self._add_images(turns, answer)
 
         title = f"Question {answer.question_id}"
         if answer.category:
             title += f", {answer.category}"
         return ShownAnswer(title, turns, choice.failed)
+
+    def _add_images(self, turns: list[ShownTurn], answer: AnswerLine) -> None:
+        """Give each turn the images that were added to the conversation for it."""
+        script = answer.script_in(self._questions_by_id)
+        if script is None:
+            return
+        shown_count = 0
+        for index, turn in enumerate(turns):
+            sources = sources_in(script.history([""] * index))
+            turn.images = [ShownImage.of(source) for source in sources[shown_count:]]
+            shown_count = len(sources)
 
     def _show_turn(self, asked: str | None, text: str, turn: Turn | None) -> ShownTurn:
         """Show a turn round by round if it drafted anything, and otherwise as plain text."""

@@ -44,6 +44,7 @@ def resolved_options(method: Method) -> dict[str, Any]:
         **target.identity,  # These are hashes of the weights, the config and the tokenizer.
         "chat_template": target.chat.given_template,
         **target.speech,  # These are a speech model's --task and --language.
+        **target.image_options,
         "backend": target.implementation,
         "drafter": method.drafter,
         **about_drafters,

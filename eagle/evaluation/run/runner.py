@@ -17,7 +17,8 @@ from typing import Any
 
 from eagle.builder.method import Method
 from eagle.conversations.audio import AUDIO
-from eagle.errors import EagleError, require, some_of
+from eagle.conversations.image_parts import sources_in
+from eagle.errors import BadImage, EagleError, require, some_of
 from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.run.answering import answer_all, next_request
@@ -207,8 +208,13 @@ def _check_prompts_and_return_first(
             dialogue = Dialogue(question, system_prompt=run.system_prompt)
             try:
                 request = next_request(run.method, dialogue)
+                for later_image in sources_in(question.script.messages)[len(request.images) :]:
+                    later_image.pixels()
             except EagleError as error:
-                # A bad audio file stops the run, so that the user can replace it and start again.
+                # A bad image or recording stops the run, so that the user can replace it and start
+                # again.
+                if isinstance(error, BadImage):
+                    raise BadImage(f"question {question.question_id}: {error}") from None
                 if AUDIO in question.variables:
                     raise
                 errors[question.question_id] = str(error)

@@ -33,6 +33,7 @@ from eagle.models.loaded import Models
 from eagle.models.opening import open_target
 from eagle.options import SamplingParams, TargetOptions
 from eagle.text.chat_templates import given_template
+from eagle.text.prompt_images import Images
 from eagle.text.token_prompt import TokenPrompt
 from eagle.utils.sequences import common_prefix_length
 
@@ -150,7 +151,7 @@ class TieJudge:
             max(prompt.tokens + shared_answer + rival_tokens) < self._decoder.vocab_size,
             f"question {divergence.question_id} has ids outside the target's vocabulary",
         )
-        logits = self._logits_after(prompt.tokens + shared_answer)
+        logits = self._logits_after(prompt.tokens + shared_answer, prompt.images)
         answer = Generation(Request.of(prompt, self._sampling), tokens=shared_answer)
         scores = self._scores(logits, divergence, answer)
 
@@ -166,9 +167,9 @@ class TieJudge:
         }
 
     @torch.inference_mode()
-    def _logits_after(self, tokens: list[int]) -> Tensor:
+    def _logits_after(self, tokens: list[int], images: Images) -> Tensor:
         """Return the target's logits [vocab] for the token that follows a text."""
-        output = prefill_text(self._decoder, torch.tensor(tokens))
+        output = prefill_text(self._decoder, torch.tensor(tokens), images=images)
         return output.logits[0, 0].float()  # A prefill returns only the last position's logits.
 
     def _scores(self, logits: Tensor, divergence: Divergence, answer: Generation) -> Tensor:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eagle.conversations.image_parts import as_stored, by_content
 from eagle.conversations.script import Script
 from eagle.core.records import Generation
 from eagle.errors import EagleError, some_of
@@ -120,7 +121,7 @@ class AnswerFile:
         }
         has_more_than_user_texts = script != Script.of(script.turns)
         if has_more_than_user_texts:
-            line["script"] = vars(script)
+            line["script"] = vars(script) | {"messages": as_stored(script.messages, self.path)}
         if asked.reference is not None:
             line["reference"] = asked.reference
         line["run"] = {"options": self.options, **about_run}
@@ -216,8 +217,11 @@ class AnswerFile:
             stored_scripts[str(answer.question_id)] = answer.script_in({})
         for question in questions:
             question_id = str(question.question_id)
-            if question_id in stored_scripts and stored_scripts[question_id] != question.script:
-                raise self._refusal(f"has a different text for question {question_id}")
+            if question_id not in stored_scripts:
+                continue
+            stored = stored_scripts[question_id]
+            if stored is None or by_content(stored) != by_content(question.script):
+                raise self._refusal(f"has a different text or image for question {question_id}")
         return list(stored_scripts)
 
     def _check_options(self, answer: AnswerLine) -> None:

@@ -21,18 +21,33 @@ _TEXT_MODEL_SIZE_KEYS = ("vocab_size", "hidden_size", "num_hidden_layers", "slid
 _MAX_CAUSE_LENGTH = 300
 
 
-def auto_class(family: str) -> Any:
-    """Return the `AutoModelFor...` class that loads the model type `family`.
+def auto_class(files: TargetFiles) -> Any:
+    """Return the `AutoModelFor...` class that loads a causal target.
 
-    Some language models exist only inside a multimodal wrapper. Such a model is loaded with its
-    wrapper, and is then given only text.
+    A vision-language model is loaded with the wrapper that holds its vision encoder.
     """
     from transformers.models.auto import modeling_auto
 
+    family = files.config["model_type"]
     is_wrapped = family in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    if is_wrapped and family not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    has_causal_class = family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if is_wrapped and (not has_causal_class or _is_qwen3_5_with_vision(files)):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def _is_qwen3_5_with_vision(files: TargetFiles) -> bool:
+    """Say whether a target is a Qwen3.5 that has all it needs for images.
+
+    `AutoModelForCausalLM` would load only its text model. That is right for a checkpoint without a
+    vision encoder, and for an adapter that was trained on the text model, whose names differ.
+    """
+    is_qwen3_5 = files.config["model_type"] in ("qwen3_5", "qwen3_5_moe")
+    if not is_qwen3_5 or files.is_partial or files.processor_folder is None:
+        return False
+    if files.lora and not any("language_model." in name for name in files.lora.changed):
+        return False
+    return any("visual." in name for name in files.checkpoint.shapes)
 
 
 def empty_model(files: TargetFiles) -> Any:
@@ -53,7 +68,7 @@ def empty_model(files: TargetFiles) -> Any:
     try:
         config = files.transformers_config()
         with torch.device("meta"):
-            model = auto_class(str(family)).from_config(config)
+            model = auto_class(files).from_config(config)
     except Exception as error:  # transformers' validators have no narrower common base class.
         cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH]
         raise EagleError(

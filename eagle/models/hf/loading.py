@@ -91,7 +91,7 @@ def _from_pretrained(files: TargetFiles, **options: Any) -> Any:
     files.checkpoint.require_unchanged()
     try:
         with without_progress_bars():
-            model, report = auto_class(files.config["model_type"]).from_pretrained(
+            model, report = auto_class(files).from_pretrained(
                 files.base, output_loading_info=True, trust_remote_code=False, **options
             )
     except torch.OutOfMemoryError:

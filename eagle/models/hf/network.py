@@ -19,6 +19,7 @@ from eagle.models.hf.experts import ExpertTally
 from eagle.models.hf.mixers import Mixers
 from eagle.models.hf.model import HfModel
 from eagle.models.hf.survey import ATTENTION_LAYER_TYPES, require_layer_types
+from eagle.models.hf.vision import has_position_axes
 from eagle.models.network import Network, NetworkOutput
 from eagle.nn.cache import AttentionLayers, CachedAttention
 from eagle.nn.layer import Attend
@@ -46,6 +47,7 @@ class HfNetwork(Network):
 
         self.vocab_size = self.hf.vocab_size
         self.hidden_size = self.hf.hidden_size
+        self.shifts_positions = has_position_axes(model)
         self.fused: _FusedPass | None = None
         # This empty tensor only carries the dtype and the device in which the model computes.
         self._dtype_and_device = torch.empty(0, device=self.hf.device, dtype=model.dtype)
@@ -95,14 +97,33 @@ class HfNetwork(Network):
 
         `scored` holds the indices of the tokens that need logits. `Network.run` describes the rest.
         """
-        if isinstance(attend, CachedAttention):
-            if self.fused is not None:
-                return self.fused.run(tokens, attend, taps, scored, key_value_layers)
-            attend = CachedMix(attend)
+        if self.fused is not None and isinstance(attend, CachedAttention):
+            return self.fused.run(tokens, attend, taps, scored, key_value_layers)
+        position_ids = self.hf.position_ids(attend.positions)
+        return self.run_modules(
+            tokens,
+            attend,
+            taps,
+            scored=scored,
+            key_value_layers=key_value_layers,
+            position_ids=position_ids,
+        )
 
+    def run_modules(
+        self,
+        tokens: Tensor,
+        attend: Attend,
+        taps: Sequence[int],
+        *,
+        scored: Tensor | None,
+        key_value_layers: Sequence[int],
+        **inputs: Any,
+    ) -> NetworkOutput:
+        """Do what `run` does through transformers' modules, whose `forward` also gets `inputs`."""
+        if isinstance(attend, CachedAttention):
+            attend = CachedMix(attend)
         with self._mixers.using(attend) as this_pass, self._expert_tally.counting():
-            position_ids = self.hf.position_ids(attend.positions)
-            output = self.hf.run(tokens, taps, scored, position_ids=position_ids, use_cache=False)
+            output = self.hf.run(tokens, taps, scored, use_cache=False, **inputs)
         if not key_value_layers:
             return NetworkOutput(output.features, output.logits)
         keys_and_values = _join_keys_and_values(this_pass.keys_and_values, key_value_layers)
@@ -135,8 +156,10 @@ class _FusedPass:
         self._layers = layers
         self._tracer = backend.new_tracer(layers)
         self.advance_states = self._tracer.advance_states
-        # A program reads a token's id as one float32 number.
-        self._token_id_input = torch.zeros(1, 1, 1)
+        # A program reads a token's id as one float32 number. If images shift this model's
+        # positions, the row's shift follows as a second number.
+        shifts_positions = has_position_axes(hf.model)
+        self._token_input = torch.zeros(1, 1, 2 if shifts_positions else 1)
 
         last_states = []
 
@@ -149,11 +172,14 @@ class _FusedPass:
         with (
             hf.output_module.register_forward_pre_hook(keep_last_state),
             mixers.using(self._tracer) as recorded,
-            self._tracer.recording(self._token_id_input),
+            self._tracer.recording(self._token_input),
         ):
+            positions = self._tracer.positions
+            if shifts_positions:
+                positions = positions + self._tracer.as_ids(self._token_input[..., 1:])
             result = hf.model(
-                position_ids=hf.position_ids(self._tracer.positions),
-                input_ids=self._tracer.as_ids(self._token_id_input),
+                position_ids=hf.position_ids(positions),
+                input_ids=self._tracer.as_ids(self._token_input[..., :1]),
                 use_cache=False,
                 output_hidden_states=True,
             )
@@ -190,9 +216,12 @@ class _FusedPass:
             return [*tensors, self._last_state]
 
         key = (tuple(key_value_layers), tuple(taps))
-        features_program = self._tracer.compile(key, self._token_id_input, results)
-        token_ids = tokens[..., None].float()  # A program's input must be vectors of float32.
-        features = features_program.run_over(token_ids, attention)
+        features_program = self._tracer.compile(key, self._token_input, results)
+        inputs = tokens[..., None].float()  # A program's input must be vectors of float32.
+        shifts = attention.cache.position_shifts
+        if shifts is not None:
+            inputs = torch.cat([inputs, shifts[:, None, None].expand_as(inputs)], -1)
+        features = features_program.run_over(inputs, attention)
 
         keys_and_values = None
         if key_value_layers:

@@ -23,6 +23,7 @@ from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import empty_model
 from eagle.models.hf.experts import PackedExperts, can_pack_experts
 from eagle.models.hf.loading import load_model, refuse_unused, without_progress_bars
+from eagle.models.hf.vision import encoder_modules
 from eagle.models.placement import Placement
 
 _LAYER_PREFIX = re.compile(r".*?\.\d+\.")  # It matches a tensor's name up to its layer's number.
@@ -54,12 +55,22 @@ def pack_layers(model: Any, placement: Placement, apart_from: nn.Module | None) 
     output_layer = model.get_output_embeddings()
     # The list holds paths, because a list of modules would keep each replaced module in memory.
     paths = [path for path, module in model.named_modules() if _can_pack(module)]
+    # --quantize is for the text model. A vision encoder keeps its exact weights.
+    encoder_paths = _encoder_paths(model)
+    unquantized = replace(placement, precision="none")
     for path in paths:
         module = model.get_submodule(path)
         is_read = not any(parameter.is_meta for parameter in module.parameters())
         if is_read and module is not apart_from:
-            model.set_submodule(path, _packed(module, placement, is_output=module is output_layer))
+            module_placement = unquantized if path in encoder_paths else placement
+            packed = _packed(module, module_placement, is_output=module is output_layer)
+            model.set_submodule(path, packed)
     release_freed_memory()
+
+
+def _encoder_paths(model: Any) -> set[str]:
+    modules = encoder_modules(model)
+    return {path for path, module in model.named_modules() if module in modules}
 
 
 def _can_pack(module: nn.Module) -> bool:
@@ -122,10 +133,15 @@ class _NarrowTable(Tensor):
 def _narrow_embeddings(model: Any, placement: Placement) -> None:
     """Keep each embedding table in the narrowest type that holds it exactly."""
     output_layer = model.get_output_embeddings()
+    encoders = encoder_modules(model)
     for module in model.modules():
         if not isinstance(module, nn.Embedding):
             continue
         weight = module.weight
+        if module in encoders:
+            # A vision encoder may compute with its table of positions, so that stays a real tensor.
+            weight.data = weight.data.to(torch.float32, copy=True)
+            continue
         table = weight.data.to(placement.backend.narrowest_dtype(weight), copy=True)
         # The model must go on seeing a float32 weight. So it gets a stand-in that takes no memory,
         # and that looks up rows in `table` and widens them to float32.

@@ -4,6 +4,7 @@ import { Answer, describeComparison } from "./answer.js";
 import { describeModel, fitsAlone, readActivity, streamChat } from "./api.js";
 import { byId, element, isSmallScreen } from "./dom.js";
 import { showMethod } from "./header.js";
+import { attachedImages, imageView, listenForImages, setAttachedImages, userMessage } from "./images.js";
 import { showHistory } from "./plot.js";
 import { load, save } from "./saved.js";
 import { chosenSettings, followDefaults, restoreSettings, revealInvalidSetting, settingsToSave } from "./settings.js";
@@ -13,8 +14,8 @@ const PLAIN_LABEL = "without speculation";
 const FOLLOWING_PIXELS = 60; // The page follows a growing answer while the reader is this near its end.
 const conversation = byId("conversation");
 const promptBox = byId("prompt");
-// Each turn has the user's `content`, its `question` element and its `answer`. `compares` says that
-// the answer can be repeated without speculation, and `plain` is that repetition once it has ended.
+// Each turn has the user's `content` and `images`, its `question` element and its `answer`. `compares`
+// says that the answer can be repeated without speculation, and `plain` is that repetition once it has ended.
 let turns = [];
 let model = null; // This is the server's entry in /v1/models.
 let running = null; // While an answer is being streamed, this is its AbortController.
@@ -56,6 +57,7 @@ function scrollToEnd() {
 async function connect(signal) {
   model = await describeModel(apiKey(), signal);
   showMethod(model);
+  byId("attach").hidden = !model.reads_images;
   showHistory(model.tau_history);
   followDefaults(model.defaults);
 }
@@ -64,10 +66,10 @@ async function connect(signal) {
 function messagesUpTo(turn) {
   const messages = [];
   for (const earlierTurn of turns.slice(0, turns.indexOf(turn))) {
-    messages.push({ role: "user", content: earlierTurn.content });
+    messages.push(userMessage(earlierTurn.content, earlierTurn.images));
     messages.push({ role: "assistant", content: earlierTurn.answer.text });
   }
-  messages.push({ role: "user", content: turn.content });
+  messages.push(userMessage(turn.content, turn.images));
   return messages;
 }
 
@@ -137,7 +139,7 @@ async function reportFailure(turn, error) {
 // helps only if the message would fit in one, so the server is asked whether it would.
 async function explainLength(turn, refusal) {
   const isFirstTurn = turn === turns[0];
-  const wouldFitAlone = !isFirstTurn && (await fitsAlone(turn.content, apiKey(), running.signal));
+  const wouldFitAlone = !isFirstTurn && (await fitsAlone(userMessage(turn.content, turn.images).content, apiKey(), running.signal));
   const advice = wouldFitAlone
     ? "This message does not fit after the conversation so far. Choose New conversation, and send it again."
     : "This message is too long for the model, even by itself. Shorten it, and send it again.";
@@ -180,8 +182,9 @@ function concludeComparison(turn, plain) {
   plain.footer.append(element("p", "verdict", describeComparison(turn.answer, plain)));
 }
 
-function addTurn(content, answer) {
-  const turn = { content, answer, question: element("p", "question", content), compares: false, plain: null };
+function addTurn(content, images, answer) {
+  const turn = { content, images, answer, question: element("p", "question", content), compares: false, plain: null };
+  turn.question.prepend(...images.map((url, index) => imageView(url, `Image ${index + 1}`)));
   if (!turns.length) byId("intro").open = false;
   turns.push(turn);
   conversation.append(turn.question, answer.view);
@@ -209,7 +212,8 @@ async function ask(event) {
   }
   if (!promptBox.value.trim()) return;
 
-  const turn = addTurn(promptBox.value, new Answer());
+  const turn = addTurn(promptBox.value, attachedImages(), new Answer());
+  setAttachedImages([]);
   promptBox.value = "";
   promptBox.focus();
   scrollToEnd();
@@ -217,6 +221,7 @@ async function ask(event) {
 
   if (!turn.answer.tokens) {
     promptBox.value = unsentText();
+    setAttachedImages([...turn.images, ...attachedImages()]);
     turns.pop();
     turn.question.remove();
     turn.answer.view.remove();
@@ -241,6 +246,7 @@ function remember() {
   const answeredTurns = turns.filter((turn) => turn.answer.tokens > 0);
   const savedTurns = answeredTurns.map((turn) => ({
     content: turn.content,
+    images: turn.images,
     compares: turn.compares,
     plain: turn.plain?.record,
     ...turn.answer.record,
@@ -252,9 +258,9 @@ function remember() {
 function restore({ draft = "", settings, turns: savedTurns = [] }) {
   promptBox.value = draft;
   if (settings) restoreSettings(settings);
-  for (const { content, compares, plain: plainRecord, ...record } of savedTurns) {
+  for (const { content, images = [], compares, plain: plainRecord, ...record } of savedTurns) {
     record.reason ??= "abort"; // An answer that had not ended was stopped by the reload.
-    const turn = addTurn(content, Answer.fromRecord(record));
+    const turn = addTurn(content, images, Answer.fromRecord(record));
     turn.compares = compares;
     if (plainRecord) {
       const plain = Answer.fromRecord(plainRecord, PLAIN_LABEL);
@@ -282,6 +288,7 @@ document.addEventListener("keydown", (event) => {
   if (running) running.abort();
   else closeTree();
 });
+listenForImages(showError);
 byId("clear").addEventListener("click", startAgain);
 byId("key").addEventListener("change", () => {
   if (!running) connect().then(() => showError(null), showError);

@@ -14,7 +14,9 @@ export function load() {
 // Saves the state. If a long conversation does not fit, it is saved without its rounds' trees.
 export function save(state) {
   if (tryToStore(JSON.stringify(state))) return;
-  tryToStore(JSON.stringify(state, (key, value) => (key === "tree" ? "" : value)));
+  if (tryToStore(JSON.stringify(state, (key, value) => (key === "tree" ? "" : value)))) return;
+  // Photographs may not fit at all. A conversation without them would be another conversation.
+  tryToStore(JSON.stringify({ ...state, turns: [] }));
 }
 
 // Returns false if the storage is full, or if the browser forbids it.

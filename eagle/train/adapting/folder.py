@@ -147,8 +147,9 @@ class AdaptFolder:
         """Return `files` with a config that records the target and the folder's `state`."""
         provenance: dict[str, Any] = {}
         earlier_provenance = files.fields.get(OWN_KEY)
-        if earlier_provenance and "training" in earlier_provenance:
-            provenance["training"] = earlier_provenance["training"]
+        for key in ("training", "images"):
+            if earlier_provenance and key in earlier_provenance:
+                provenance[key] = earlier_provenance[key]
         provenance |= {
             "format_version": FORMAT_VERSION,
             "target_fingerprint": self._target.fingerprint,

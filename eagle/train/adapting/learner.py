@@ -52,7 +52,7 @@ class AdaptingHead(Learner):
         max_tokens: int,
     ) -> None:
         self.name = name
-        self.traffic = Traffic(max_tokens)
+        self.traffic = Traffic(max_tokens, skips_images=folder.open_head_in_use().skips_images)
         self._models = models
         self._folder = folder
         self._precision = precision

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from eagle.core.records import Generation
+from eagle.text.prompt_images import text_positions
 from eagle.train.data.corpus import Sample
 
 MIN_UNSEEN_ANSWERS = 8  # A new version of the head is tested on at least this many answers.
@@ -35,7 +36,8 @@ class Traffic:
     and get trained on, so a test never uses training data. The oldest answers are dropped first.
     """
 
-    def __init__(self, max_tokens: int) -> None:
+    def __init__(self, max_tokens: int, *, skips_images: bool = False) -> None:
+        self._skips_images = skips_images
         self.unseen = deque[Example]()
         self.seen = deque[Example]()
         self._max_tokens = max_tokens
@@ -80,14 +82,17 @@ class Traffic:
 
     def _example_of(self, answer: Generation) -> Example | None:
         # The target never read the answer's last token, so `answer.context` ends before it.
-        tokens = answer.context[-self._max_text_tokens :]
+        context = answer.context
+        skipped_images = answer.request.images if self._skips_images else ()
+        positions = text_positions(len(context), skipped_images)[-self._max_text_tokens :]
+        tokens = [context[position] for position in positions]
         num_answer_tokens = len(answer.tokens) - 1
         if min(num_answer_tokens, len(tokens)) < _MIN_ANSWER_TOKENS:
             return None
 
         # The engine runs in inference mode, whose tensors autograd cannot use.
         with torch.inference_mode(False):
-            features = answer.features[: len(answer.context)][-len(tokens) :]
+            features = answer.features[positions]
             features = features.to("cpu", torch.bfloat16, copy=True)
             is_answer_token = torch.arange(len(tokens)) >= len(tokens) - num_answer_tokens
             sample = Sample(

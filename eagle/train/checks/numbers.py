@@ -26,7 +26,7 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
     The head must compute the same in training as in decoding.
     """
     sample = setup.training[0]
-    probe = sample.truncated(PROBE_TOKENS)
+    probe = sample.with_text_tokens(PROBE_TOKENS)
     features = setup.features.read(sample)[: len(probe.tokens)]
     largest = float(features.abs().max())  # `read` has already refused values that are not finite.
     yield Finding("features", "ok", f"finite, and up to {largest:.3g}, in {sample.location}")
@@ -46,7 +46,9 @@ def check_numbers(setup: Setup, head: Head) -> Iterator[Finding]:
         yield _check_rebuilt_logits(setup, probe)
 
     with stage("comparing the head in training and in decoding"):
-        agreement = check_agreement(setup, head, probe, features)
+        agreement = check_agreement(
+            setup, head, probe.without_images(), features[probe.text_positions]
+        )
     yield agreement
 
 

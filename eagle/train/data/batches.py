@@ -73,6 +73,12 @@ class Batcher:
     """The standard deviation of the noise that is added to each channel of a feature: [width]."""
     anchors: int | None = None
     """Drafts begin at this many random columns of each conversation. None means at all columns."""
+    skips_images: bool = False
+    """Whether the head reads a conversation without the positions of its images."""
+
+    def as_read(self, sample: Sample) -> Sample:
+        """Return the part of `sample` that the head reads."""
+        return sample.without_images() if self.skips_images else sample
 
     def batch(
         self,
@@ -88,6 +94,13 @@ class Batcher:
         add up to 1, so the loss is a mean. `vocabulary` lists the draft ids that the step's softmax
         covers, or is None for all of them.
         """
+        if self.skips_images:
+            features = [
+                sample_features[sample.text_positions] if sample.images else sample_features
+                for sample, sample_features in zip(samples, features, strict=True)
+            ]
+            samples = [sample.without_images() for sample in samples]
+
         # Column t reads feature t and token t + 1. It should predict token t + 2 and the last
         # hidden state at t + 1. That state is the last `hidden_size` numbers of a feature.
         inputs = []
@@ -118,7 +131,9 @@ class Batcher:
 
     def loss_scale_for(self, samples: Sequence[Sample]) -> float:
         """Return the scale with which the weights of these conversations add up to 1."""
-        return 1 / sum(float(self._column_weights(sample).sum()) for sample in samples)
+        return 1 / sum(
+            float(self._column_weights(self.as_read(sample)).sum()) for sample in samples
+        )
 
     def _column_weights(self, sample: Sample) -> Tensor:
         """Return the unscaled weight of each of a conversation's columns."""

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from eagle.core.noise import derive_seed
 from eagle.errors import EagleError, require
+from eagle.text.prompt_images import PromptImage, cache_keys, image_across, text_positions
 from eagle.text.token_prompt import Inputs, TokenPrompt
 
 MAX_HELD_OUT = 256  # At most this many conversations are held out for evaluation.
@@ -41,10 +42,17 @@ class Sample:
     """What the target reads besides the tokens, such as a source text or audio, if anything."""
     cut_tokens: int = 0
     """The number of answer tokens that --max-length cut off."""
+    images: tuple[PromptImage, ...] = ()
+    """The images whose placeholders are among `tokens`."""
 
     @property
     def cache_key(self) -> Tensor:
-        """The key to the sample's cached features: a hash of any `inputs`, and then `tokens`."""
+        """The key to the sample's cached features: a hash of any `inputs`, and then `tokens`.
+
+        A hash of each image stands in the place of that image's tokens.
+        """
+        if self.images:
+            return torch.tensor(cache_keys(self.tokens.tolist(), self.images))
         if self.inputs is None:
             return self.tokens
         # The hash is made negative, so that it cannot be mistaken for a token.
@@ -63,12 +71,34 @@ class Sample:
         return hashlib.sha256(self.cache_key.numpy().tobytes()).hexdigest()
 
     def prompt(self, length: int) -> TokenPrompt:
-        """Return the first `length` tokens as a prompt, with any source text or audio."""
-        return TokenPrompt(self.tokens[:length].tolist(), self.inputs)
+        """Return the first `length` tokens as a prompt, with any source text, audio or images."""
+        start = self.truncated(length)
+        return TokenPrompt(start.tokens.tolist(), self.inputs, start.images)
 
     def truncated(self, length: int) -> "Sample":
-        """Return a copy whose tokens and whose mask of answer tokens are cut to `length`."""
-        return replace(self, tokens=self.tokens[:length], answered=self.answered[:length])
+        """Return a copy that is cut to `length` tokens, or before an image that would be split."""
+        if split_image := image_across(length, self.images):
+            length = split_image.start
+        images = tuple(image for image in self.images if image.stop <= length)
+        return replace(
+            self, tokens=self.tokens[:length], answered=self.answered[:length], images=images
+        )
+
+    def with_text_tokens(self, count: int) -> "Sample":
+        """Return the start of the sample that has `count` tokens besides those of its images."""
+        return self.truncated(self.text_positions[:count][-1] + 1)
+
+    @property
+    def text_positions(self) -> list[int]:
+        """The positions that lie outside every image."""
+        return text_positions(len(self.tokens), self.images)
+
+    def without_images(self) -> "Sample":
+        """Return the sample as a head reads it that skips images: only its `text_positions`."""
+        if not self.images:
+            return self
+        kept = self.text_positions
+        return replace(self, tokens=self.tokens[kept], answered=self.answered[kept], images=())
 
 
 class AnswerBeyondMaxLength(EagleError):
@@ -99,6 +129,7 @@ class Corpus:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (It stays open while the corpus lives.)
         weakref.finalize(self, self._file.close)
         self._digest = hashlib.sha256()
+        self.has_images = False
 
         # Each of these arrays has an entry for every sample in the file.
         self._offsets = array("q")
@@ -117,6 +148,7 @@ class Corpus:
         conversation_id = len(self._offsets)
         conversation_hash = int(samples[0].digest()[:16], 16)
         for sample in samples:
+            self.has_images |= bool(sample.images)
             tokens = sample.tokens.int().numpy()
             answered = sample.answered.numpy()
             self._offsets.append(self._file.seek(0, os.SEEK_END))
@@ -125,10 +157,18 @@ class Corpus:
             self._conversation_hashes.append(conversation_hash)
 
             self._digest.update(tokens.tobytes() + answered.tobytes())
-            # A source text or audio must change the corpus's hash too. `sample.digest` covers it.
-            if sample.inputs:
+            # A source text, audio or an image must change the corpus's hash too. `sample.digest`
+            # covers it.
+            if sample.inputs or sample.images:
                 self._digest.update(sample.digest().encode())
-            record = (sample.location, tokens, answered, sample.feature_file, sample.inputs)
+            record = (
+                sample.location,
+                tokens,
+                answered,
+                sample.feature_file,
+                sample.inputs,
+                sample.images,
+            )
             pickle.dump(record, self._file)
         self._members = range(len(self._offsets))
 
@@ -148,7 +188,7 @@ class Corpus:
         index = int(self._members[position])
         self._file.seek(self._offsets[index])
         # This process wrote the file, so it is safe to unpickle.
-        location, tokens, answered, feature_file, inputs = pickle.load(self._file)
+        location, tokens, answered, feature_file, inputs, images = pickle.load(self._file)
         return Sample(
             location=location,
             tokens=torch.tensor(tokens).long(),
@@ -156,6 +196,7 @@ class Corpus:
             feature_file=feature_file,
             index=index,
             inputs=inputs,
+            images=images,
         )
 
     def __iter__(self) -> Iterator[Sample]:

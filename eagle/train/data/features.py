@@ -78,7 +78,7 @@ class OnlineFeatures(Features):
         # Some targets also read a source text or audio. The prompt is built only to pass that on,
         # so its tokens do not matter.
         inputs = encoded_inputs_of(self.decoder, sample.prompt(length=1))
-        return prefill_text(self.decoder, sample.tokens, inputs, taps)
+        return prefill_text(self.decoder, sample.tokens, inputs, taps, images=sample.images)
 
     def read(self, sample: Sample) -> Tensor:
         features = self.read_all([sample])[0].float()
@@ -86,9 +86,18 @@ class OnlineFeatures(Features):
         return features
 
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
+        # The target reads an image only in a pass of its own. The head's pass packs them all.
+        packed = []
         if samples and self.decoder.packs_texts:
-            return self._read_packed(samples)
-        return [self.run_target(sample, self.taps).features[0] for sample in samples]
+            packed = [sample for sample in samples if not sample.images]
+        packed_features = iter(self._read_packed(packed) if packed else ())
+        return [
+            next(packed_features) if packed and not sample.images else self._read_alone(sample)
+            for sample in samples
+        ]
+
+    def _read_alone(self, sample: Sample) -> Tensor:
+        return self.run_target(sample, self.taps).features[0]
 
     def start(self) -> None:
         """Prepare to read. Every rank must call this before any rank reads."""

@@ -68,7 +68,7 @@ def _answers_and_prompts(
     for position in assistant_positions(messages):
         prompt_text = chat.template.prompt(messages[:position], conversation.variables)
         # A huge text is cut well beyond `max_length` tokens, only to save time in tokenizing it.
-        prompt = chat.encode(chat.clipped(prompt_text, max_length))
+        prompt = chat.prompt_in(chat.clipped(prompt_text, max_length), messages[:position]).tokens
         if len(prompt) >= max_length:
             break
         answers.append(messages[position])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from eagle.text.chat import Chat
+from eagle.text.prompt_images import PromptImage
 from eagle.text.token_prompt import Inputs
 from eagle.train.data.corpus import Sample
 
@@ -18,10 +19,13 @@ class MaskedSequence(NamedTuple):
     """True at the tokens that the target wrote, except the EOS that closes an answer."""
     inputs: Inputs | None = None
     """What the target reads besides the tokens, such as a source text or audio, if anything."""
+    images: tuple[PromptImage, ...] = ()
 
     def as_sample(self, location: str) -> Sample:
         tokens = torch.tensor(self.tokens)
-        return Sample(location, tokens, torch.tensor(self.answered), inputs=self.inputs)
+        return Sample(
+            location, tokens, torch.tensor(self.answered), inputs=self.inputs, images=self.images
+        )
 
 
 def mask_spans(chat: Chat, text: str, answer_spans: Sequence[tuple[int, int]]) -> MaskedSequence:

@@ -14,7 +14,9 @@ from dataclasses import dataclass, field
 from eagle.conversations.schema import Conversation, Decoded
 from eagle.conversations.script import Message, text_of
 from eagle.text.chat import Chat
+from eagle.text.prompt_images import PromptImage
 from eagle.text.rendering import CONTENT
+from eagle.text.token_prompt import TokenPrompt
 from eagle.train.data.answer_texts import WrittenAnswer, without_whitespace, written_answer
 from eagle.train.data.corpus import AnswerBeyondMaxLength
 from eagle.train.data.masked_sequence import MaskedSequence
@@ -30,7 +32,7 @@ class _Turn:
     Nothing in such a turn is trained.
     """
 
-    prompt: list[int]
+    prompt: TokenPrompt
     """The whole conversation before the answer, as the chat template renders it."""
     answer: list[int] = field(default_factory=list)
     closing: list[int] = field(default_factory=list)
@@ -64,15 +66,17 @@ class Masker:
         sequences: list[MaskedSequence] = []
         tokens: list[int] = []
         answered: list[bool] = []  # This mask covers `tokens` up to the end of the latest answer.
+        images: tuple[PromptImage, ...] = ()
         for turn in self._turns(conversation):
             continues_sequence = turn.prompt[: len(answered)] == tokens[: len(answered)]
             if not continues_sequence:
-                sequences.append(_with_full_mask(tokens, answered))
+                sequences.append(_with_full_mask(tokens, answered, images))
                 answered = []
             answered += [False] * (len(turn.prompt) - len(answered))
             answered += [True] * len(turn.answer)
-            tokens = turn.prompt + turn.answer + turn.closing
-        sequences.append(_with_full_mask(tokens, answered))
+            tokens = turn.prompt.tokens + turn.answer + turn.closing
+            images = turn.prompt.images
+        sequences.append(_with_full_mask(tokens, answered, images))
 
         with_answers = [sequence for sequence in sequences if any(sequence.answered)]
         # If there is no answer at all, one sequence is kept, so that the caller reports the row.
@@ -90,7 +94,7 @@ class Masker:
 
         for number, position in enumerate(positions):
             prompt_text = self._clipped(chat.template.prompt(messages[:position], variables))
-            prompt = chat.encode(prompt_text)
+            prompt = chat.prompt_in(prompt_text, messages[:position])
             if len(prompt) >= self.max_length:
                 remaining_answers = [messages[index] for index in positions[number:]]
                 self._note_answers_past_limit(remaining_answers, is_every_answer=number == 0)
@@ -108,13 +112,16 @@ class Masker:
                 yield self._tokenize_turn(prompt_text, prompt, written)
 
         if not _is_nonempty_answer(messages[-1]):
-            yield _Turn(chat.encode(self._clipped(chat.template.render(messages, variables))))
+            text = self._clipped(chat.template.render(messages, variables))
+            yield _Turn(chat.prompt_in(text, messages))
 
     def _clipped(self, text: str) -> str:
         """Truncate a huge text at a point safely past `max_length` tokens, to save tokenizing."""
         return self.chat.clipped(text, self.max_length)
 
-    def _tokenize_turn(self, prompt_text: str, prompt: list[int], written: WrittenAnswer) -> _Turn:
+    def _tokenize_turn(
+        self, prompt_text: str, prompt: TokenPrompt, written: WrittenAnswer
+    ) -> _Turn:
         """Tokenize an answer and the text that closes it. No token may span prompt and answer."""
         answer_text = self._clipped(written.text)
         self.unread_tokens += self.chat.count_tokens(written.text[len(answer_text) :])
@@ -124,7 +131,7 @@ class Masker:
         # if appending the answer does not change the prefix's tokens, which is always true of the
         # empty one.
         for prefix in (prompt_text, CONTENT, ""):
-            prefix_tokens = prompt if prefix == prompt_text else self.chat.encode(prefix)
+            prefix_tokens = prompt.tokens if prefix == prompt_text else self.chat.encode(prefix)
             tokens, starts = self.chat.encode_with_starts(prefix + answer_text + written.closing)
             if tokens[: len(prefix_tokens)] == prefix_tokens:
                 break
@@ -200,6 +207,9 @@ def _name_of(tool: Message) -> str:
     return str(function.get("name", ""))
 
 
-def _with_full_mask(tokens: list[int], answered: list[bool]) -> MaskedSequence:
+def _with_full_mask(
+    tokens: list[int], answered: list[bool], images: tuple[PromptImage, ...]
+) -> MaskedSequence:
     """Return a `MaskedSequence`, with `answered` padded with False to the length of `tokens`."""
-    return MaskedSequence(tokens, answered + [False] * (len(tokens) - len(answered)))
+    full_mask = answered + [False] * (len(tokens) - len(answered))
+    return MaskedSequence(tokens, full_mask, images=images)

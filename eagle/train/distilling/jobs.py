@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from eagle.conversations.image_parts import by_content
 from eagle.conversations.schema import DISTILLED_FORMAT_VERSION, Decoded
 from eagle.conversations.script import Message, Script
+from eagle.errors import BadImage
 from eagle.options import template_variables
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.earlier_formats import messages_of_format_1
@@ -121,7 +123,12 @@ def _jobs_from_prompts(
             if message["role"] in ("system", "user")
         ]
         # The present hash also covers the row's own template variables, if it has any.
-        prompt = vars(script) if script.variables else script.messages
+        try:
+            hashed_script = by_content(script)
+        except BadImage as error:
+            skipped.add(location, error)
+            continue
+        prompt = vars(hashed_script) if script.variables else hashed_script.messages
         yield Job(
             id=number,
             location=location,

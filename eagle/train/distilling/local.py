@@ -60,6 +60,7 @@ class LocalAnswerer:
         self.made_with = {
             **models.identity,
             "dtype": models.placement.dtype_name,
+            **models.target.image_options,
             **self._method.sampling_record,
             "max_prompt_tokens": options.max_prompt_tokens,
             "chat_template_kwargs": options.variables_text,
@@ -227,7 +228,9 @@ class LocalAnswerer:
         for sequence in reversed(sequences):
             if len(sequence.tokens) >= context_length:
                 continue
-            prefilled = yield Request(sequence.tokens, _PREFILL_ONLY, inputs=sequence.inputs)
+            prefilled = yield Request(
+                sequence.tokens, _PREFILL_ONLY, inputs=sequence.inputs, images=sequence.images
+            )
             sample = sequence.as_sample(job.location)
             captured.append((sample, shards.in_stored_type(prefilled.features, sample)))
 

@@ -19,6 +19,7 @@ from typing import Any, TypedDict
 from tqdm import tqdm
 
 from eagle.backends.devices import find_device, require_devices
+from eagle.conversations.image_parts import as_stored
 from eagle.errors import require
 from eagle.evaluation.run.ranks import Ranks, launch, was_launched
 from eagle.models.loaded import Models
@@ -118,7 +119,7 @@ def _add_missing_conversations(
             bar.update(0)  # This redraws the bar.
 
         finished_jobs = answerer.answer(jobs_of_this_rank, on_wait=show_waiting)
-        results = ranks.merge(_result_of(job, settings) for job in finished_jobs)
+        results = ranks.merge(_result_of(job, settings, options.output) for job in finished_jobs)
         num_added = _append_results(options.output, results, omissions, bar)
     return len(written_by_id) + num_added
 
@@ -150,13 +151,17 @@ def _pending_jobs(
         )
 
 
-def _result_of(job: Job, generation_settings: dict[str, Any]) -> _Result:
+def _result_of(job: Job, generation_settings: dict[str, Any], output: Path) -> _Result:
+    record = None
+    if job.answers:
+        record = job.record(generation_settings)
+        record["messages"] = as_stored(record["messages"], output)
     return _Result(
         location=job.location,
         num_turns=len(job.script.turns),
         stop_reasons=job.stop_reasons,
         refusal=job.refusal,
-        record=job.record(generation_settings) if job.answers else None,
+        record=record,
     )
 
 

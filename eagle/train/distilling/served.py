@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any
 
+from eagle.conversations.image_parts import for_a_server
 from eagle.conversations.schema import Decoded
 from eagle.core.noise import derive_seed
+from eagle.errors import BadImage
 from eagle.train.client import Client, Fault, Refusal
 from eagle.train.distilling.completions import Completion
 from eagle.train.distilling.jobs import Job
@@ -124,8 +126,10 @@ class ServedAnswerer:
             history = job.history()
             seed = derive_seed(self._options.sampling.seed, job.id, len(history)) % _SEED_LIMIT
             try:
-                reply = self._complete({"messages": history, "seed": seed, **job.template_fields()})
-            except Refusal as refusal:
+                reply = self._complete(
+                    {"messages": for_a_server(history), "seed": seed, **job.template_fields()}
+                )
+            except (Refusal, BadImage) as refusal:
                 job.refusal = str(refusal)
                 break
             if reply.choice.finish_reason == "content_filter":
