@@ -95,6 +95,8 @@ GEMMA4 = {
         "image_token": "<|image|>",
         "video_token": "<|video|>",
         "audio_token": "<|audio|>",
+        "boa_token": "<|audio>",
+        "eoa_token": "<audio|>",
     },
     "other_tokens": ["<|turn>", "<turn|>"],
     "text": GEMMA_LAYERS | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
@@ -266,5 +268,6 @@ def _tokenizer(family):
         chat_template=template.read_text(),
         bos_token="<s>",
         eos_token="</s>",
+        pad_token="</s>",
         extra_special_tokens=family["tokens"],
     )

@@ -6,6 +6,7 @@ from the messages' roles and texts alone. Formats 1 and 2 both let text such as 
 message become a control token.
 """
 
+from eagle.conversations.image_parts import sources_in
 from eagle.conversations.schema import Conversation
 from eagle.conversations.script import Message
 from eagle.errors import require
@@ -37,7 +38,7 @@ def messages_of_format_1(conversation: Conversation) -> list[Message]:
     # `conversation.kept` leaves out any answers that come before the user's first message.
     for message in conversation.kept:
         content = message.content
-        if content is None:
+        if content is None or sources_in([{"content": content}]):
             return []
         text = content if isinstance(content, str) else "".join(part["text"] for part in content)
         messages.append({"role": message.role, "content": text})

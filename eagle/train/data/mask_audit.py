@@ -115,7 +115,8 @@ def _fault_in_text(
     given_tokens = chat.encode(chat.template.marks.given)
     seen_text = _comparable_text(chat, given_tokens) + _comparable_text(chat, trained)
     content = answer["content"]
-    texts = [part["text"] for part in content] if isinstance(content, list) else [content]
+    parts = content if isinstance(content, list) else [{"text": content}]
+    texts = [part["text"] for part in parts if "text" in part]
     if all(_comparable_text(chat, chat.encode(text)) in seen_text for text in texts):
         return None
 
