@@ -73,6 +73,7 @@ nav:
       - tutorials/write-a-drafter.md
       - tutorials/train-a-head.md
       - tutorials/write-a-head.md
+      - tutorials/images.md
   - How-to guides:
       - how-to/evaluation.md
       - how-to/replay.md
@@ -83,6 +84,7 @@ nav:
       - how-to/serving.md
       - how-to/learning.md
       - how-to/gpu.md
+      - how-to/images.md
       - how-to/encoder-decoder.md
   - Explanations:
       - explanations/eagle.md

@@ -8,7 +8,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from eagle.builder.method import Method
 from eagle.evaluation.analysis.bootstrap import interval, resample
@@ -25,6 +25,8 @@ LARGE_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _NEWS_ARTICLES = 40
 
 Prompts = Sequence[Sequence[int]]
+Batch = TypeVar("Batch")
+Outcome = TypeVar("Outcome")
 
 
 class Result(NamedTuple):
@@ -81,12 +83,14 @@ def news_tokens(models: Models) -> list[int]:
 
 
 def race(
-    arms: Mapping[str, Arm], batches: Sequence[Prompts], max_new_tokens: int = NEW_TOKENS
-) -> Results:
+    arms: Mapping[str, Callable[[Batch, int], Outcome]],
+    batches: Sequence[Batch],
+    max_new_tokens: int = NEW_TOKENS,
+) -> dict[str, list[Outcome]]:
     for arm in arms.values():
         arm(batches[0], min(WARM_UP_TOKENS, max_new_tokens))
 
-    results: Results = {name: [] for name in arms}
+    results: dict[str, list[Outcome]] = {name: [] for name in arms}
     generator = random.Random(0)
     for batch in batches:
         for name in generator.sample(list(arms), len(arms)):

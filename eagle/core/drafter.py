@@ -222,3 +222,13 @@ class Drafter(ABC):
         when this drafter is the only one.
         """
         return self
+
+
+def copy_settings(drafter: Drafter, wrapper: Drafter) -> None:
+    """Give a `wrapper` the settings that say what `drafter` reads, and how its guesses are used."""
+    wrapper.taps = drafter.taps
+    wrapper.key_value_width = drafter.key_value_width
+    wrapper.skips_images = drafter.skips_images
+    wrapper.vocabulary = drafter.vocabulary
+    wrapper.abstains = drafter.abstains
+    wrapper.noise_share = drafter.noise_share

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eagle import registry
-from eagle.core.drafter import Committed, Drafter, Drafting, Guess
+from eagle.core.drafter import Committed, Drafter, Drafting, Guess, copy_settings
 from eagle.errors import require
 
 _ROUNDING_SLACK = 1e-3  # Rounding may leave a log-probability this far above 0.
@@ -25,15 +25,8 @@ class CheckedDrafter(Drafter):
         self.vocab_size = vocab_size
         self.device = device
         self._drafter = drafter
-
-        # The engine reads these settings of `Drafter` from the wrapper, so copy the plug-in's.
-        self.taps = drafter.taps
-        self.key_value_width = drafter.key_value_width
-        self.vocabulary = drafter.vocabulary
-        self.skips_images = drafter.skips_images
-        self.abstains = drafter.abstains
+        copy_settings(drafter, self)
         self.joins = drafter.joins
-        self.noise_share = drafter.noise_share
 
     def start(self, rows: int, capacity: int) -> Drafting:
         drafting = self._drafter.start(rows, capacity)

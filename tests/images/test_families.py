@@ -1,18 +1,19 @@
-"""Every family gives transformers' ids after an image, however the engine cuts and joins its work."""
+"""Every family gives transformers' ids after an image, however its work is cut and joined."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
+from eagle.core import records
 from eagle.core.records import Request
 from eagle.core.target import prefill_text
 from eagle.engine.pool import PoolLimits
 from eagle.errors import EagleError
-from eagle.models.hf import image_prefill, vision as vision_module
+from eagle.models.hf import image_prefill
+from eagle.models.hf import vision as vision_module
 from eagle.nn.cache import KVCache
 from eagle.options import SamplingParams
-from eagle.core import records
 from tests import support
 from tests.images.vision_models import (
     FAMILIES,
@@ -40,7 +41,9 @@ CONVERSATIONS = [
 
 def requests_for(model, conversations=CONVERSATIONS, **sampling):
     sampling = SamplingParams(COUNT, **sampling)
-    return [Request.of(model.prompt(messages), sampling, ignore_eos=True) for messages in conversations]
+    return [
+        Request.of(model.prompt(messages), sampling, ignore_eos=True) for messages in conversations
+    ]
 
 
 def ids_of(engine, requests):
@@ -103,7 +106,8 @@ def _no_shift(self, shift):
 def _shifts_stay_with_their_old_rows(self, rows, keep_rows=KVCache.keep_rows):
     shifts = self._shifts
     keep_rows(self, rows)
-    self._shifts = shifts[: len(rows)]
+    if shifts is not None:
+        self._shifts = shifts[: len(rows)]
 
 
 def _one_axis(self, image):
@@ -122,7 +126,12 @@ PLANTED_FAULTS = {
     "another row's shift": ("qwen3_vl", KVCache, "keep_rows", _shifts_stay_with_their_old_rows),
     "one position axis": ("qwen3_vl", vision_module.Vision, "positions", _one_axis),
     "no DeepStack": ("qwen3_vl", image_prefill, "part_of", _no_deepstack),
-    "a causal image": ("gemma3", image_prefill, "BidirectionalAttention", lambda c, m, _: c.attention(m)),
+    "a causal image": (
+        "gemma3",
+        image_prefill,
+        "BidirectionalAttention",
+        lambda c, m, _: c.attention(m),
+    ),
     "a prefix blind to pixels": ("llava", records, "cache_keys", lambda tokens, images: tokens),
 }
 

@@ -1,4 +1,4 @@
-"""Tiny vision-language models of each family, with the family's real processor and chat template."""
+"""Tiny vision-language models of each family, with its real processor and chat template."""
 
 import json
 from functools import cached_property
@@ -183,7 +183,9 @@ def transformers_inputs(processor, messages, **options):
     parts = [part for message in messages for part in message["content"]]
     images = [part["image"] for part in parts if part["type"] == "image"]
     inputs = {"images": [images]} if images else {}
-    return processor(text=[text], **inputs, add_special_tokens=False, return_tensors="pt", **options)
+    return processor(
+        text=[text], **inputs, add_special_tokens=False, return_tensors="pt", **options
+    )
 
 
 @torch.inference_mode()
@@ -228,7 +230,9 @@ class TinyVisionModel:
 
     @cached_property
     def reference(self):
-        return transformers.AutoModelForImageTextToText.from_pretrained(self.folder, dtype="float32")
+        return transformers.AutoModelForImageTextToText.from_pretrained(
+            self.folder, dtype="float32"
+        )
 
     @cached_property
     def processor(self):
@@ -247,7 +251,9 @@ class TinyVisionModel:
         return folder
 
     def greedy(self, messages, count):
-        return transformers_ids(self.reference, transformers_inputs(self.processor, messages), count)
+        return transformers_ids(
+            self.reference, transformers_inputs(self.processor, messages), count
+        )
 
     def prompt(self, messages):
         return self.models.target.chat.prompt(messages)

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from eagle.core.drafter import Committed, Drafter, Drafting, Guess
+from eagle.core.drafter import Committed, Drafter, Drafting, Guess, copy_settings
 from eagle.core.tensors import to_device
 
 LogitsOf = Callable[[Tensor], Tensor]  # This turns the target's features into its logits.
@@ -24,12 +24,7 @@ class WatchedDrafter(Drafter):
         self._drafter = drafter
         self._logits_of = logits_of
         self.has_read_logits = False
-
-        self.taps = drafter.taps
-        self.vocabulary = drafter.vocabulary
-        self.key_value_width = drafter.key_value_width
-        self.abstains = drafter.abstains
-        self.noise_share = drafter.noise_share
+        copy_settings(drafter, self)
 
     def start(self, rows: int, capacity: int) -> Drafting:
         return _WatchedDrafting(self._drafter.start(rows, capacity), self._note_and_compute_logits)
