@@ -45,8 +45,9 @@ CHAIN = {"tree": "chain", "levels": 4}
 TRAINING_IMAGES = 640
 TEXT_PROMPTS = 1400
 HELD_OUT_IMAGES = 24
-SEEN_PHOTOGRAPHS = ["astronaut", "brick", "camera", "clock", "grass", "gravel", "hubble_deep_field", "retina"]
 HELD_OUT_PHOTOGRAPHS = ["cat", "coffee", "rocket"]
+SEEN_PHOTOGRAPHS = ["astronaut", "brick", "camera", "clock", "grass", "gravel"]
+SEEN_PHOTOGRAPHS += ["hubble_deep_field", "retina"]
 
 
 class TimedAnswer(NamedTuple):

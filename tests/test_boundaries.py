@@ -13,9 +13,10 @@ DEVICE_QUESTION = re.compile(
     r"torch\.cuda\.|\.is_cuda\b|device\.type *(==|!=|in |not in )|[!=]= *[\"']cuda[\"']"
 )
 ENCODER = re.compile(r"encoder|seq2seq", re.IGNORECASE)
-# These only report an encoder's time, or are the names of two settings of a generation config.
+# These only report an encoder's time, say what `Decoder.encode_image` runs, or are the names of two
+# settings of a generation config.
 ALLOWED_ENCODER = re.compile(
-    r"encoder_time|encoder's time|encoder took|target's encoder|\"encoder\""
+    r"encoder_time|encoder's time|encoder took|target's encoder|vision encoder|\"encoder\""
     r"|encoder_(repetition_penalty|no_repeat_ngram_size)"
 )
 TRANSFORMERS_SUBMODULE = re.compile(r"(from|import) transformers\.")

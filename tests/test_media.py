@@ -1,4 +1,4 @@
-"""An image, or any other input that a target cannot be given, is refused by name."""
+"""An input that a target cannot be given is refused by name. The toy target reads no images."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from eagle import EagleError
 from eagle.model.ea_model import EaModel
 from eagle.train.data.conversations import read_conversations
 from eagle.train.data.skipped import Skipped
+from tests.images.vision_models import picture
 from tests.serve.conftest import serve  # noqa: F401
 from tests.support import TOY, TOY_TARGET, conversation, eagle, write_lines
 from tests.test_inputs import PAIR, data_of, questions_in
@@ -18,24 +19,24 @@ from tests.test_inputs import PAIR, data_of, questions_in
 TEXT = {"type": "text", "text": "t1"}
 # Each user's message comes with the words that must name its input.
 MESSAGES = [
-    ({"content": [{"type": "image"}, TEXT]}, "`image` holds an image"),
-    ({"content": [{"type": "image", "text": ""}, TEXT]}, "`image` holds an image"),
-    ({"content": [TEXT, {"type": "image_url", "image_url": {"url": "data:,"}}]}, "`image_url`"),
+    ({"content": [{"type": "image"}, TEXT]}, "names no image"),
+    ({"content": [{"type": "image", "text": ""}, TEXT]}, "names no image"),
     ({"content": [TEXT | {"image": "cat.png"}]}, "`image` holds an image"),
-    ({"content": {"type": "image", "path": "cat.png"}}, "`image` holds an image"),
-    ({"content": "t1", "images": ["AAAA"]}, "`images` holds an image"),
+    ({"content": {"type": "image", "path": "cat.png"}}, "put that part into a list"),
     ({"content": [{"type": "video", "video": "a.mp4"}, TEXT]}, "`video` holds a video"),
     ({"content": [{"type": "input_audio", "input_audio": {}}, TEXT]}, "`input_audio` holds audio"),
     ({"content": [{"type": "file", "file": {"file_id": "a"}}, TEXT]}, "its type is 'file'"),
 ]
 MESSAGES = [({"role": "user"} | message, name) for message, name in MESSAGES]
+IMAGE_URL = "data:image/png;base64,AAAA"
+MESSAGES_WITH_IMAGES = [
+    {"role": "user", "content": [TEXT, {"type": "image_url", "image_url": {"url": IMAGE_URL}}]},
+    {"role": "user", "content": "t1", "images": [IMAGE_URL]},
+]
+READS_NO_IMAGES = "cannot read images"
 LLAVA = [{"from": "human", "value": "<image>\nt1"}, {"from": "gpt", "value": "t2"}]
 ROWS = [
     *(({"messages": [message, PAIR["messages"][1]]}, name) for message, name in MESSAGES),
-    ({"image": "cat.png", "conversations": LLAVA}, "`image` holds an image"),
-    (PAIR | {"images": [{"bytes": None, "path": "cat.png"}]}, "`images` holds an image"),
-    ({"prompt": "t1", "completion": "t2", "image_1": "cat.png"}, "`image_1` holds an image"),
-    ({"instruction": "t1", "output": "t2", "Image_Path": "cat.png"}, "`Image_Path`"),
     ({"turns": [[{"type": "image"}, TEXT]]}, "`image` holds an image"),
     ({"prompt": [{"type": "image"}, TEXT]}, "`image` holds an image"),
     (PAIR | {"system": [{"type": "image"}]}, "`image` holds an image"),
@@ -73,7 +74,7 @@ def test_a_tables_rows_without_an_image_are_used(toy, suffix):
     data = data_of(toy, name)
     assert len(data.corpus) == 2
     (skipped,) = data.skipped.rows
-    assert "`images` holds an image" in skipped
+    assert READS_NO_IMAGES in skipped
 
 
 def test_words_about_images_are_only_text():
@@ -92,20 +93,21 @@ def test_words_about_images_are_only_text():
     ids=lambda command: command[0],
 )
 def test_each_command_refuses_llavas_layout(command, capsys):
+    picture(0).save("cat.png")
     file = write_lines("d.jsonl", [{"image": "cat.png", "conversations": LLAVA}])
     assert eagle(*command, file, *TOY_TARGET) == 2
-    assert "line 1: the field `image` holds an image" in capsys.readouterr().err
+    assert READS_NO_IMAGES in capsys.readouterr().err
 
 
 def test_the_python_api_refuses_them(model):
-    for message, name in MESSAGES:
+    for message, name in MESSAGES + [(each, READS_NO_IMAGES) for each in MESSAGES_WITH_IMAGES]:
         with pytest.raises(EagleError, match=name):
             model.generate([[message]])
         with pytest.raises(EagleError, match=name):
             model.stream([message])
     with pytest.raises(EagleError, match=r"cat\.png is an image"):
         model.generate([Path("cat.png")])
-    with pytest.raises(EagleError, match="`multi_modal_data`"):
+    with pytest.raises(EagleError, match=r"a prompt must be .*multi_modal_data"):
         model.generate([{"prompt": "t1", "multi_modal_data": {"image": torch.ones(3, 2, 2)}}])
     with pytest.raises(EagleError, match="images"):
         model.generate(["t1"], images=["cat.png"])
@@ -120,6 +122,7 @@ def test_ea_model_refuses_pixels(model):
 def test_the_server_refuses_them(serve):  # noqa: F811
     http = serve().http
     bodies = [({"messages": [message]}, name) for message, name in MESSAGES]
+    bodies += [({"messages": [message]}, READS_NO_IMAGES) for message in MESSAGES_WITH_IMAGES]
     bodies.append((conversation("t1") | {"images": ["AAAA"]}, "images is not supported"))
     for body, name in bodies:
         reply = http.post("/v1/chat/completions", json=body)

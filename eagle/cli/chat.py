@@ -129,8 +129,9 @@ def _checked_image(chat: "Chat", typed_path: str) -> list[str]:
 
     The conversation keeps the file's bytes, so the file may change or vanish afterwards.
     """
-    # A terminal puts quotes around the path of a file that is dragged into it.
-    path = os.path.expanduser(typed_path.strip().strip("'\""))
+    # If a file is dragged into a terminal, its path gets quotes, or a backslash before each space.
+    path = typed_path.strip().strip("'\"").replace("\\ ", " ")
+    path = os.path.expanduser(path)
     try:
         require(path, "give the image's path, as in /image photo.jpg")
         prompt = chat.prompt([user_message("", [path])])

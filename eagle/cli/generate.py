@@ -4,8 +4,9 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
-from tyro.conf import Positional, UseAppendAction
+from tyro.conf import Positional, UseAppendAction, arg
 
 from eagle.cli.parser import Parser
 from eagle.cli.printing import answer_figures
@@ -28,7 +29,7 @@ class GenerateOptions:
 
     prompt: Positional[str | None] = None
     """The user's message. It goes through the model's chat template."""
-    image: UseAppendAction[tuple[Path, ...]] = ()
+    image: UseAppendAction[Annotated[tuple[str, ...], arg(metavar="FILE")]] = ()
     """An image for a vision-language target, which it sees before the message. Repeat this flag
     for several images."""
     audio: Path | None = None

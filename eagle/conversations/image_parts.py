@@ -6,8 +6,8 @@ places:
 
 - in a part of the content, as OpenAI's `{"type": "image_url", "image_url": {"url": ...}}`;
 - in a field of the message, as Ollama's `images`;
-- in a field of the row, as LLaVA's `image` and TRL's `images`. A *slot* in the messages then says
-  where each image goes. A slot is an image part without a location, or the text `<image>`.
+- in a field of the row, as LLaVA's `image` and TRL's `images`. A *marker* in the messages then says
+  where each image goes. A marker is an image part without a location, or the text `<image>`.
 """
 
 import os
@@ -45,16 +45,18 @@ _FIELD_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"decoded_images?",
-        r"images?",
-        r"image_?\d+",
+        r"images",
+        r"image(_?\d+)?",
         r"(input_)?(image|img|picture|photo)s?(_?(path|file|data|bytes|base64)s?)?",
         r"(image|img|picture|photo)_?urls?",
     )
 ]
-_FILE_NAME = "file_name"  # In a Hub data set's folder of images, metadata.jsonl has this field.
-# MMMU numbers its slots. LLaVA puts a slot on a line of its own, and the chat template adds any
+_ANY_FIELD_PATTERN = re.compile("|".join(each.pattern for each in _FIELD_PATTERNS), re.IGNORECASE)
+# A row of text may name the scan that it came from. So these fields count only beside a marker.
+_NAME_FIELD = re.compile(r"(image|img)?_?(file_?)?name|image_id", re.IGNORECASE)
+# MMMU numbers its markers. LLaVA puts a marker on a line of its own, and the chat template adds any
 # line break that the model needs.
-_TEXT_SLOT = re.compile(r"\n?<image(?:[ _](\d+))?>\n?")
+_TEXT_MARKER = re.compile(r"\n?<image(?:[ _](\d+))?>\n?")
 # A JPEG, PNG, GIF or WebP file starts with one of these when it is written in base64.
 _BASE64_STARTS = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR")
 _MAX_PATH_LENGTH = 4096
@@ -64,11 +66,27 @@ def is_image_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _PART_TYPES
 
 
+def is_image_file_name(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower().endswith(IMAGE_SUFFIXES)
+
+
+def has_media(message: object) -> bool:
+    """Say whether a message, as a data set stores it, has an image or a part that is not text."""
+    if not isinstance(message, Mapping):
+        return False
+    _, images = take_images(message)
+    content = message.get("content")
+    parts = content if isinstance(content, list) else []
+    types = {part.get("type") for part in parts if isinstance(part, Mapping)}
+    return bool(images) or not types <= {"text", None}
+
+
 def standard_image_part(part: Mapping[str, Any]) -> Part:
-    """Return an image part in the standard form. A slot comes back without `image`."""
+    """Return an image part in the standard form. A marker comes back without `image`."""
     location = _location_in(part)
     if location is None:
-        return {"type": "image"}
+        index = part.get("index")
+        return {"type": "image", "number": index + 1} if type(index) is int else {"type": "image"}
     digest = {"sha256": part["sha256"]} if part.get("sha256") else {}
     return {"type": "image", "image": location, **digest}
 
@@ -92,6 +110,7 @@ def with_standard_images(message: Mapping[str, Any]) -> Message:
     content_key = "value" if "value" in message and "content" not in message else "content"
     content = message.get(content_key)
     if isinstance(content, Mapping):
+        require(not is_image_part(content), "its content is one part; put that part into a list")
         refuse_media_part(content)
     if isinstance(content, list | tuple):
         message[content_key] = content = standard_parts(content)
@@ -104,14 +123,14 @@ def with_standard_images(message: Mapping[str, Any]) -> Message:
 
 def take_images(fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[Part]]:
     """Split a row or a message into its other fields, and a part for each of its images."""
-    names = [name for name in fields if _is_image_field(name, fields[name])]
+    names = [name for name in fields if _is_image_field(name, fields)]
     other_fields = {name: value for name, value in fields.items() if name not in names}
     filled_names = [name for name in names if not is_empty(fields[name])]
 
     chosen_names = filled_names
     for pattern in _FIELD_PATTERNS:
         if matching := [name for name in filled_names if pattern.fullmatch(name.strip())]:
-            chosen_names = matching
+            chosen_names = sorted(matching, key=_number_in)
             break
 
     images = [image for name in chosen_names for image in _as_list(fields[name])]
@@ -120,10 +139,10 @@ def take_images(fields: Mapping[str, Any]) -> tuple[dict[str, Any], list[Part]]:
 
 
 def with_images_placed(messages: Sequence[Message], images: Sequence[Part]) -> list[Message]:
-    """Put a row's `images` into its messages' slots, or else before the user's first text."""
+    """Put a row's `images` into its messages' markers, or else before the user's first text."""
     placed_parts = _image_parts(messages)
-    slots = [part for part in placed_parts if "image" not in part]
-    if placed_parts and not slots:
+    markers = [part for part in placed_parts if "image" not in part]
+    if placed_parts and not markers:
         # Some data sets list the images of the messages' parts once more, in the row.
         require(
             len(images) in (0, len(placed_parts)),
@@ -131,20 +150,21 @@ def with_images_placed(messages: Sequence[Message], images: Sequence[Part]) -> l
         )
         return list(messages)
     if not images:
-        require(not slots, "a part of the type `image` names no image, and neither does the row")
+        require(not markers, "a part of the type `image` names no image, and neither does the row")
         return list(messages)
 
-    if not slots:
-        messages = [_with_text_slots_as_parts(message) for message in messages]
-        slots = _image_parts(messages)
-    if not slots:
+    if not markers:
+        messages = [_with_text_markers_as_parts(message) for message in messages]
+        markers = _image_parts(messages)
+    if not markers:
         return _with_images_first(messages, images)
 
-    # A numbered slot may repeat an image, so the images are counted by their numbers.
-    numbers = [slot.get("number", index) for index, slot in enumerate(slots, 1)]
+    # A numbered marker may repeat an image, so the images are counted by their numbers.
+    numbers = [marker.get("number", index) for index, marker in enumerate(markers, 1)]
+    require(min(numbers) > 0, "it has the marker <image 0>, but images are numbered from 1")
     require(
         set(numbers) == set(range(1, len(images) + 1)),
-        f"it has {len(images)} images, but its messages have places for {max(numbers)}",
+        f"it has {len(images)} images, but its messages have markers for {len(set(numbers))}",
     )
     unplaced = (images[number - 1] for number in numbers)
     return map_image_parts(messages, lambda part: part if "image" in part else next(unplaced))
@@ -183,7 +203,7 @@ def as_stored(messages: Iterable[Message], file: Path) -> list[Message]:
     return map_image_parts(messages, stored)
 
 
-def by_content(script: Script) -> Script:
+def with_hashes_for_images(script: Script) -> Script:
     """Replace each image by its hash, so that scripts are equal wherever their images are kept."""
 
     def hashed(part: Part) -> Part:
@@ -231,12 +251,18 @@ def _image_parts(messages: Iterable[Mapping[str, Any]]) -> list[Part]:
     return [part for parts in part_lists for part in parts if is_image_part(part)]
 
 
-def _is_image_field(name: object, value: object) -> bool:
-    if name == _FILE_NAME:
-        return isinstance(value, str) and value.strip().lower().endswith(IMAGE_SUFFIXES)
-    if not isinstance(name, str) or name[:1] not in "iIdDpP ":  # This spares most fields a search.
+def _is_image_field(name: object, fields: Mapping[str, Any]) -> bool:
+    if not isinstance(name, str):
         return False
-    return any(pattern.fullmatch(name.strip()) for pattern in _FIELD_PATTERNS)
+    if _NAME_FIELD.fullmatch(name):
+        return is_image_file_name(fields[name]) and "<image>" in str(fields)
+    return _ANY_FIELD_PATTERN.fullmatch(name.strip()) is not None
+
+
+def _number_in(name: str) -> int:
+    """Return the number in a field's name, such as `image_2`. A name without one comes first."""
+    digits = re.search(r"\d{1,9}", name)
+    return int(digits[0]) if digits else -1
 
 
 def _as_list(value: Any) -> Sequence[Any]:
@@ -289,23 +315,23 @@ def _as_parts(content: str | list[Part]) -> list[Part]:
     return [{"type": "text", "text": content}] if content else []
 
 
-def _with_text_slots_as_parts(message: Message) -> Message:
+def _with_text_markers_as_parts(message: Message) -> Message:
     """Turn each `<image>` in a user's text into an image part that has no location yet."""
     if message["role"] != "user":
         return message
 
     parts: list[Part] = []
     for part in _as_parts(message["content"]):
-        # The pattern has one group, so the pieces alternate between texts and slots' numbers.
-        for index, piece in enumerate(_TEXT_SLOT.split(part["text"])):
+        # The pattern has one group, so the pieces alternate between texts and markers' numbers.
+        for index, piece in enumerate(_TEXT_MARKER.split(part["text"])):
             if index % 2 == 0:
                 parts += _as_parts(piece)
             else:
                 parts.append(
                     {"type": "image", "number": int(piece)} if piece else {"type": "image"}
                 )
-    has_slots = any(map(is_image_part, parts))
-    return message | {"content": parts} if has_slots else message
+    has_markers = any(map(is_image_part, parts))
+    return message | {"content": parts} if has_markers else message
 
 
 def _with_images_first(messages: Sequence[Message], images: Sequence[Part]) -> list[Message]:

@@ -8,6 +8,7 @@ import base64
 import binascii
 import hashlib
 import io
+import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,15 +23,39 @@ if TYPE_CHECKING:
 MAX_IMAGE_BYTES = 64 * 1024**2
 MAX_IMAGE_PIXELS = 210_000_000  # The largest cameras in phones have 200 million.
 MAX_IMAGES = 64  # One conversation may hold this many images.
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+IMAGE_SUFFIXES: tuple[str, ...] = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".gif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+)
+# HEIC cannot be read. It is listed so that a folder's HEIC files are refused, and not overlooked.
+IMAGE_SUFFIXES += (".avif", ".heic", ".heif")
 
 # Pillow may open only these formats. For some others, such as EPS, it would run another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-# An image with more pixels than this is halved first. Every model reads far fewer, and its
-# processor would make several copies of them all.
+# An image with more pixels than this is first scaled to half its width and height. Every model
+# reads far fewer, and its processor would make several copies of them all.
 _MAX_UNREDUCED_PIXELS = 2**26
 _SIXTEEN_BITS_PER_EIGHT = 257  # This is 65,535 / 255.
 _THUMBNAIL_SIZE = (480, 360)
+# For each EXIF orientation, this names the operation of Pillow's that turns the image upright.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+# Pillow's readers raise any of these errors for a damaged file.
+_DAMAGE = (OSError, SyntaxError, ValueError, TypeError, EOFError, RuntimeError, struct.error)
 
 
 @dataclass(frozen=True)
@@ -65,24 +90,32 @@ class ImageSource:
             source = replace(self, location=self.pixels())  # The caller may draw on the original.
         return replace(source, recorded_digest=source.digest())
 
-    def geometry(self) -> tuple[int, ...]:
-        """Return the stored width, height and EXIF orientation, which fix the size of `pixels`."""
-        from PIL import ExifTags
+    def geometry(self) -> tuple[object, ...]:
+        """Return what fixes the size of `pixels`, without decoding the image.
 
+        The format is a part of it, because Pillow gives the size of a TIFF file after turning it.
+        """
         with self._opened() as image:
-            return *image.size, image.getexif().get(ExifTags.Base.Orientation, 1)
+            return image.format, image.size, _turn_of(image)
 
     def pixels(self) -> "Image":
         """Return the image upright and in 8-bit RGB, with white behind any transparent parts."""
-        from PIL import ImageOps
+        from PIL.Image import Transpose
 
         with self._opened() as image:
-            if image.width * image.height > _MAX_UNREDUCED_PIXELS:
-                if image is self.location:
-                    image = image.copy()  # The caller's own image must not change.
-                # A JPEG is then decoded at the smaller size, which also saves most of the memory.
-                image.thumbnail((image.width // 2, image.height // 2), reducing_gap=1)
-            return _as_rgb(ImageOps.exif_transpose(image), self.name)
+            width, height = image.size
+            is_huge = width * height > _MAX_UNREDUCED_PIXELS
+            if is_huge and image is not self.location:  # The caller's own image must not change.
+                image.draft("RGB", (width // 2, height // 2))  # This decodes a JPEG at half size.
+            rgb = _as_rgb(image, self.name)
+            if is_huge and rgb.size == (width, height):
+                rgb = rgb.reduce(2)
+
+            # Pillow's `exif_transpose` also rewrites the EXIF data, and fails on a mistyped tag.
+            if turn := _turn_of(image):
+                rgb = rgb.transpose(Transpose[turn])
+            rgb.info.clear()  # Nothing must turn the result a second time.
+            return rgb
 
     def as_data_url(self) -> str:
         """Return the image's file as a `data:` URL, for a request to a server."""
@@ -113,8 +146,9 @@ class ImageSource:
                 image = Image.open(io.BytesIO(self._file_bytes()), formats=_FORMATS)
             require(image.width * image.height <= MAX_IMAGE_PIXELS, too_large, BadImage)
             # A phone's MPO file is a photograph with further pictures, such as a map of its depth.
+            is_one_picture = image.format == "MPO" or not getattr(image, "is_animated", False)
             require(
-                image.format == "MPO" or not getattr(image, "is_animated", False),
+                is_one_picture or image is self.location,
                 f"{self.name} has several frames or pages, but videos are not supported; save the "
                 "one that you need as an image",
                 BadImage,
@@ -126,10 +160,12 @@ class ImageSource:
             raise BadImage(too_large) from None
         except UnidentifiedImageError:
             raise BadImage(
-                f"{self.name} is not a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF image. Videos are "
-                "not supported, and a HEIC photograph must be converted first"
+                f"{self.name} is not a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF image. If it is a "
+                "HEIC photograph, convert it first. Videos are not supported"
             ) from None
-        except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        except AssertionError:  # This is how Pillow reports a file that is no longer open.
+            raise BadImage(f"{self.name} was closed before its pixels were loaded") from None
+        except _DAMAGE as error:
             raise BadImage(f"{self.name} is damaged: {error}") from None
 
     def _file_bytes(self) -> bytes:
@@ -144,6 +180,7 @@ class ImageSource:
         if is_path(self.location):
             path = Path(self.location)
             try:
+                require(not path.is_dir(), f"the image {path} is a folder", BadImage)
                 require(path.is_file(), f"cannot read the image {path}: no such file", BadImage)
                 require(path.stat().st_size <= MAX_IMAGE_BYTES, too_large, BadImage)
                 return path.read_bytes()
@@ -154,7 +191,7 @@ class ImageSource:
         require(header.endswith(";base64"), f"the URL of {self.name} is not in base64", BadImage)
         require(len(payload) * 3 // 4 <= MAX_IMAGE_BYTES, too_large, BadImage)
         try:
-            return base64.b64decode(payload)
+            return base64.b64decode("".join(payload.split()), validate=True)
         except (binascii.Error, ValueError):
             raise BadImage(f"the base64 in the URL of {self.name} is damaged") from None
 
@@ -168,16 +205,26 @@ def data_url(file: bytes, media_type: str = "image/*") -> str:
     return f"data:{media_type};base64,{base64.b64encode(file).decode()}"
 
 
+def _turn_of(image: "Image") -> str | None:
+    """Return the name of the turn that an image needs. Unreadable EXIF data asks for none."""
+    from PIL import ExifTags
+
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except _DAMAGE:
+        return None
+
+
 def _as_rgb(image: "Image", name: str) -> "Image":
     from PIL import Image
 
     require(
-        image.mode != "F",
-        f"{name} holds floating-point pixels; save it with 8 or 16 bits",
+        image.mode not in ("I", "F"),
+        f"{name} has 32-bit pixels, whose range is not known; save it with 8 or 16 bits",
         BadImage,
     )
     # Pillow's own conversion of 16-bit grey would turn all but the darkest pixels white.
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I;16"):
         image = image.convert("I").point(lambda value: value / _SIXTEEN_BITS_PER_EIGHT + 0.5)
     if not image.has_transparency_data:
         return image.convert("RGB")

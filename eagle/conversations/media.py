@@ -93,8 +93,8 @@ def _refusal(fact: str, kind: str) -> EagleError:
         limit = "audio is supported only as the path in a record's `audio`, in place of a prompt"
     elif kind == "an image":
         limit = (
-            "an image is read only from a user's message or a row's `image` or `images`, as a "
-            "path, a data: URL or a file's bytes"
+            "an image must be in a row's `image` or `images`, or in a part whose `type` is "
+            '"image" inside `messages`'
         )
     else:
         noun = kind.split()[-1]  # This drops the article: "a video" becomes "video".

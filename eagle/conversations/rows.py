@@ -15,7 +15,7 @@ from typing import Any, TextIO
 
 from eagle.conversations.audio import AUDIO, AUDIO_SUFFIXES
 from eagle.conversations.cells import list_in, looks_like_a_list
-from eagle.conversations.images import IMAGE_SUFFIXES
+from eagle.conversations.image_parts import is_image_file_name
 from eagle.conversations.schema import (
     FOLDER_KEY,
     MESSAGE_KEYS,
@@ -25,7 +25,7 @@ from eagle.conversations.schema import (
     unread_inputs,
 )
 from eagle.errors import EagleError, import_extra, require, some_of
-from eagle.utils.files import open_text
+from eagle.utils.files import open_text, read_text
 from eagle.utils.records import MAX_RECORD, stream_json
 
 PlacedRows = Iterator[tuple[str, Any]]
@@ -54,8 +54,7 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> P
     any field, such as `context`, that looks like a part of the prompt but never reaches the model.
     """
     path = Path(source).expanduser()
-    # A folder with a README is taken for a downloaded Hub data set, whose README lists its splits.
-    is_local_data_set = path.is_dir() and (path / "README.md").exists()
+    is_local_data_set = path.is_dir() and _is_downloaded_data_set(path)
     is_hub_data_set = not path.exists() and _may_be_hub_id(source)
 
     if is_local_data_set or is_hub_data_set:
@@ -88,23 +87,45 @@ def table_delimiter(path: Path) -> str:
     return max(candidates, key=header.count)
 
 
+def _is_downloaded_data_set(folder: Path) -> bool:
+    """Say whether a folder is a Hub data set, whose README lists its splits in a YAML header."""
+    readme = folder / "README.md"
+    if not readme.exists():
+        return False
+    # A folder of someone's own images may have an ordinary README.
+    return read_text(readme).startswith("---") or not _images_under(folder)
+
+
 def _folder_rows(folder: Path, source: str) -> PlacedRows:
-    """Read all JSON and parquet files under a folder. If it has none, list its media."""
+    """Read all the files of records under a folder. If it has none, list its media."""
     paths = sorted(folder.rglob("[!.]*"))  # The pattern leaves out hidden files.
     data_files = [path for path in paths if _suffix(path) in (*_JSON_SUFFIXES, _PARQUET_SUFFIX)]
     if data_files:
-        return chain.from_iterable(file_rows(path) for path in data_files)
+        return chain.from_iterable(map(file_rows, data_files))
 
+    # A folder of recordings may have a cover picture, and a folder of photographs a few clips.
     recordings = [path for path in paths if _suffix(path) in AUDIO_SUFFIXES]
-    if recordings:
+    images = _images_under(folder)
+    if recordings and len(recordings) >= len(images):
         return ((str(path), {AUDIO: str(path.absolute())}) for path in recordings)
 
-    images = [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
     # The error also names .ckpt feature files, which training has already looked for.
     require(images, f"{source} holds no JSON, JSON Lines, parquet, .ckpt, audio or image files")
+    if tables := list(filter(is_table, paths)):
+        return chain.from_iterable(map(file_rows, tables))
     return (
         (str(path), {"image": str(path.absolute()), "prompt": _IMAGE_PROMPT}) for path in images
     )
+
+
+def _images_under(folder: Path) -> list[Path]:
+    """List a folder's images. Hidden folders, such as .thumbnails, hold only copies of them."""
+    images = []
+    for path in sorted(folder.rglob("*")):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if is_image_file_name(path.name) and not is_hidden:
+            images.append(path)
+    return images
 
 
 def _with_folder(row: Any, data_file: Path) -> Any:
@@ -115,9 +136,12 @@ def _with_folder(row: Any, data_file: Path) -> Any:
     folder = data_file.absolute().parent
     if is_recording(row):
         return row | {AUDIO: str(folder / row[AUDIO].strip())}
-    if isinstance(row, dict):
-        return row | {FOLDER_KEY: folder}
-    return row
+    if not isinstance(row, dict):
+        return row
+    # This is the Hub's layout for a folder of images.
+    if data_file.stem == "metadata" and is_image_file_name(row.get("file_name")):
+        row = {"image": row["file_name"]} | row
+    return row | {FOLDER_KEY: folder}
 
 
 def _warn_of_unread_inputs(rows: PlacedRows) -> PlacedRows:

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AliasChoices,
+    AliasPath,
     BaseModel,
     BeforeValidator,
     Field,
@@ -96,7 +97,7 @@ def _standard_role(role: object) -> object:
     return _STANDARD_ROLES.get(name, name)
 
 
-def _decode_if_json(value: Any) -> Any:
+def decode_if_json(value: Any) -> Any:
     """Decode a string that holds JSON, and turn an empty value into None. Keep any other value.
 
     Data sets often store tools and arguments as JSON text, but chat templates expect objects.
@@ -117,7 +118,7 @@ def _standard_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError("a tool call has no name")
 
-    arguments = _decode_if_json(function.get("arguments")) or {}
+    arguments = decode_if_json(function.get("arguments")) or {}
     standard = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     if call.get("id"):
         standard["id"] = call["id"]
@@ -156,7 +157,7 @@ class StoredMessage(_StoredRecord):
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
     )
-    tool_calls: Annotated[list[_ToolCall] | None, BeforeValidator(_decode_if_json)] = None
+    tool_calls: Annotated[list[_ToolCall] | None, BeforeValidator(decode_if_json)] = None
     tool_call_id: Any = None
     name: Any = None
 
@@ -171,14 +172,14 @@ class StoredMessage(_StoredRecord):
         role = fields.get("from", fields.get("role"))
         if role == "function_call":
             content = fields.get("value", fields.get("content"))
-            calls = _decode_if_json(content)
+            calls = decode_if_json(content)
             if not isinstance(calls, list):
                 calls = [calls]
             return {"role": "assistant", "tool_calls": calls}
 
         # OpenAI's older form has a field for a single call.
         if call := fields.get("function_call"):
-            return fields | {"tool_calls": [_decode_if_json(call)]}
+            return fields | {"tool_calls": [decode_if_json(call)]}
         return fields
 
     @model_validator(mode="after")
@@ -216,7 +217,7 @@ def _with_messages(fields: dict[str, Any]) -> dict[str, Any]:
     """
     for key in MESSAGE_KEYS:
         if isinstance(fields.get(key), str):
-            decoded = _decode_if_json(fields[key])
+            decoded = decode_if_json(fields[key])
             if isinstance(decoded, list):
                 return fields | {key: decoded, "rewritten": True}
 
@@ -242,10 +243,15 @@ def _with_messages(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_question_as_prompt(fields: dict[str, Any]) -> dict[str, Any]:
-    """Find the prompt of a row that has an image. VQA calls it `question`, and LLaVA `text`."""
+    """Find the prompt and any answer of a row that has an image, under VQA's or LLaVA's names."""
     if _has_any(fields, *MESSAGE_KEYS, *PROMPT_KEYS, "instruction"):
         return fields
-    return fields | {"prompt": fields.get("question") or fields.get("text"), "text": None}
+    # In LLaVA's question files, `text` is the question. In other rows it is a caption.
+    llavas_question = fields.get("text") if "question_id" in fields else None
+    renamed = {"prompt": fields.get("question") or llavas_question, "text": None}
+    if isinstance(fields.get("answer"), str):
+        renamed["response"] = fields["answer"]
+    return fields | renamed
 
 
 def _as_messages(role: str, value: Any) -> list[Message] | None:
@@ -261,7 +267,7 @@ def _as_messages(role: str, value: Any) -> list[Message] | None:
 
 def _history_messages(history: Any) -> list[Message]:
     """Convert Alpaca's `history`, a list of [question, answer] pairs, into messages."""
-    pairs = _decode_if_json(history) or []
+    pairs = decode_if_json(history) or []
     if not isinstance(pairs, list) or not all(_is_pair(pair) for pair in pairs):
         raise ValueError("history must be a list of [question, answer] pairs")
 
@@ -298,7 +304,7 @@ class Conversation(_StoredRecord):
     asked: list[str] = Field([], validation_alias=AliasChoices(*PROMPT_KEYS))
     """The user's turns, in a row that has no messages."""
     system: Any = Field(None, validation_alias=AliasChoices("system", "system_prompt"))
-    tools: Annotated[list[dict[str, Any]] | None, BeforeValidator(_decode_if_json)] = None
+    tools: Annotated[list[dict[str, Any]] | None, BeforeValidator(decode_if_json)] = None
     chat_template_kwargs: dict[str, Any] = {}
     text: Any = None
     """The whole conversation as one text, to which a chat template has already been applied."""
@@ -313,6 +319,10 @@ class Conversation(_StoredRecord):
     row_images: list[Any] = Field([], exclude=True)
     """The images in the row's own fields. Validation puts them into the messages."""
     folder: Any = Field(None, validation_alias=FOLDER_KEY, exclude=True)
+    processor_kwargs: Any = Field(
+        None, validation_alias=AliasPath("made_with", "processor_kwargs"), exclude=True
+    )
+    """The --processor-kwargs with which `eagle distill` wrote the row."""
 
     @classmethod
     def _expanded(cls, fields: Any) -> Any:

@@ -31,8 +31,8 @@ from eagle.text.token_prompt import TokenPrompt
 # The most general shape of draft that a decoder can verify. "plain" means no drafts at all.
 DraftSupport = Literal["tree", "chain", "plain"]
 IMAGES_NEED_TUNED_PATH = (
-    "the prompt holds an image, but this target's images cannot be read here: that needs its "
-    "vision encoder, and the tuned path on one device"
+    "the prompt holds an image, which needs the target's vision encoder and the tuned path; leave "
+    "out --device-map, and see whether a warning at the start says why that path is off"
 )
 
 

@@ -125,13 +125,15 @@ class CachePool:
         # The last token of the context must always run, because its logits are needed.
         tokens = answer.cache_keys[:-1]
         images = answer.request.images
-        matches = [self._prefixes.match(cache_scope_of(answer), _uncut(tokens, images))]
+        matches = [
+            self._prefixes.match(cache_scope_of(answer), _before_split_image(tokens, images))
+        ]
         # A request that quotes an earlier exchange may also reuse the cache of that exchange, even
         # though it is stored under another salt.
         earlier_text = answer.request.earlier_text
         if earlier_text:
             earlier_scope = cache_scope_of(answer, earlier_text.cache_salt)
-            quoted = _uncut(tokens[: earlier_text.length], images)
+            quoted = _before_split_image(tokens[: earlier_text.length], images)
             matches.append(self._prefixes.match(earlier_scope, quoted))
         return max(filter(None, matches), key=lambda match: match.length, default=None)
 
@@ -165,7 +167,7 @@ class CachePool:
         self._prefixes = Prefixes()
 
 
-def _uncut(tokens: list[int], images: Images) -> list[int]:
+def _before_split_image(tokens: list[int], images: Images) -> list[int]:
     """Return the start of a text without its last image, if `tokens` hold only a part of that."""
     image = image_across(len(tokens), images)
     return tokens[: image.start] if image else tokens

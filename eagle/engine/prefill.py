@@ -142,7 +142,7 @@ class Prefill:
         return inputs
 
     def _take_images(self) -> list[list[EncodedImage]]:
-        """Return each row's images, with the encoder's output for those that are about to run."""
+        """Return each row's images. Those that are about to run come with their features."""
         encoded = self._encoded_images
         self._encoded_images = {}
         return [

@@ -115,7 +115,7 @@ class Runner:
         answers = prefill.batch.answers
         new_answers = [answer for answer in answers if not answer.tokens]
         for answer, image in prefill.next_images(max_tokens):
-            with self._timing_encoder(answer):
+            with self._adding_encoder_time(answer):
                 prefill.add_encoded(self.target.encode_image(image))
         with self.stopwatch.phase("other"):
             prefill.run(max_tokens)
@@ -319,7 +319,7 @@ class Runner:
         }
 
     @contextmanager
-    def _timing_encoder(self, answer: Generation) -> Iterator[None]:
+    def _adding_encoder_time(self, answer: Generation) -> Iterator[None]:
         """Add the time of the body to an answer's `encoder_time` and to its `prefill_time`."""
         with self.stopwatch.measuring() as measurement:
             yield
@@ -328,7 +328,7 @@ class Runner:
 
     def _encode_inputs(self, answer: Generation) -> EncodedInputs:
         """Encode a request's source text or recording."""
-        with self._timing_encoder(answer):
+        with self._adding_encoder_time(answer):
             encoded = self.target.encode_inputs(answer.request.token_prompt)
         # The target may have added to the prompt, as Whisper adds the language that it detects.
         prompt = encoded.prompt

@@ -43,6 +43,7 @@ def _shared_text(shared: Shared | None, images: Images) -> Shared | None:
     """Count how much of a saved state a drafter may reuse, in positions that are not images."""
     if shared is None:
         return None
-    # The two texts agree in one token more than a drafter may skip. See `Shared.length`.
+    # A drafter's state at a position also depends on the next token. So `Shared.length` is one less
+    # than the number of tokens that the two texts have in common, before and after this change.
     common_length = len(text_positions(shared.length + 1, images))
     return Shared(shared.saved, common_length - 1) if common_length else None

@@ -11,6 +11,7 @@ from eagle.core.records import Generation, Request, StopReason
 from eagle.errors import PromptTooLong, require
 from eagle.options import SamplingParams, check_ids
 from eagle.text.answer_text import AnswerText
+from eagle.text.prompt_images import count_image_tokens
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,16 @@ class Stops:
             not (request.images and request.scores_prompt),
             f"{label} holds an image, so its own tokens have no log-probabilities",
         )
+        remedy = "shorten it"
+        if request.images:
+            remedy = (
+                f"its images take {count_image_tokens(request.images)} of them, so give fewer "
+                "images, or make them smaller with --processor-kwargs"
+            )
         require(
             len(prompt) < context,
             f"{label} has {len(prompt)} tokens, which leaves no room for an answer in a context "
-            f"of {context}; shorten it",
+            f"of {context}; {remedy}",
             PromptTooLong,
         )
         require(

@@ -162,6 +162,8 @@ class Head(nn.Module, ABC):
     """Whether training starts from the MTP head in the target's checkpoint, if that has one."""
     draws_anchors: ClassVar[bool] = False
     """Whether training drafts only from `--anchors` random columns, and not from every column."""
+    reads_prompt_embeddings: ClassVar[bool] = True
+    """Whether the head reads the embeddings of a prompt's tokens, and not only their features."""
     ranks_without_bias: ClassVar[bool] = False
     """Whether drafting picks its candidate tokens by the output layer's logits alone.
 

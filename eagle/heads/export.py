@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from eagle.errors import require
-from eagle.heads.block.config import BlockConfig
 from eagle.heads.config import checked_taps
 from eagle.heads.files import EMBEDDINGS, HeadFiles, Tensors
 from eagle.heads.layouts.base import Export
@@ -82,8 +81,6 @@ def _say_how_images_are_fed(head: StoredHead, engine: str) -> None:
         return  # The head's target reads no images, or the head comes from another project.
 
     log = logging.getLogger(__name__)
-    # A block head reads only the target's features of a prompt, and no embeddings.
-    reads_embeddings = not isinstance(head.config, BlockConfig)
     if engine not in _ENGINES_WITH_IMAGES:
         log.warning(
             "%s is not known to feed a head at images; expect it to serve text only", engine
@@ -94,7 +91,7 @@ def _say_how_images_are_fed(head: StoredHead, engine: str) -> None:
             "its drafts will be accepted there; train with --head-images keep for that engine",
             engine,
         )
-    elif engine == "sglang" and reads_embeddings:
+    elif engine == "sglang" and head.kind.cls.reads_prompt_embeddings:
         log.warning(
             "this head was trained with the placeholder's embedding at an image's positions, but "
             "sglang feeds it the image's embeddings, so fewer of its drafts may be accepted there"

@@ -8,7 +8,7 @@ from eagle.models.files import TargetFiles
 from eagle.models.frozen import load_frozen
 from eagle.models.llama import LlamaNetwork
 from eagle.models.placement import Placement
-from eagle.models.stored import LESS_MEMORY, StoredTarget, Templates
+from eagle.models.stored import LESS_MEMORY, PromptOptions, StoredTarget
 from eagle.models.target import GetDecoder
 from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import parse_architecture
@@ -28,9 +28,9 @@ class FastTarget(StoredTarget):
     implementation = "fast"
     is_tuned = True  # The model may run on a back end's optimized kernels and CUDA graphs.
 
-    def __init__(self, files: TargetFiles, templates: Templates) -> None:
+    def __init__(self, files: TargetFiles, prompt_options: PromptOptions) -> None:
         """Check the files. Raise `Unsupported` if `LlamaNetwork` cannot run the model."""
-        super().__init__(files, parse_architecture(files.config, files.name), templates)
+        super().__init__(files, parse_architecture(files.config, files.name), prompt_options)
         shapes = stored_shapes(self._empty_network())
         expected = {self._stored_name(name): shape for name, shape in shapes.items()}
         check_shapes(expected, files.checkpoint.shapes, self.name)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from eagle.errors import EagleError, Unsupported, require
 from eagle.models.fast_target import FastTarget
 from eagle.models.files import TargetFiles
-from eagle.models.stored import StoredTarget, Templates
+from eagle.models.stored import PromptOptions, StoredTarget
 from eagle.options import TargetOptions, json_object
 
 _log = logging.getLogger(__name__)
@@ -32,22 +32,22 @@ def open_target(
     implementation = options.wanted_backend
     files = TargetFiles(name, only)
     processor_options = json_object(options.processor_kwargs, "processor_kwargs")
-    templates = Templates(template, fallback_template, processor_options)
+    prompt_options = PromptOptions(template, fallback_template, processor_options)
 
     target: StoredTarget
     if only:
         from eagle.models.outer import OuterTarget
 
-        target = OuterTarget(files, templates)
+        target = OuterTarget(files, prompt_options)
     elif files.config.get("is_encoder_decoder"):
         from eagle.models.seq2seq_target import Seq2SeqTarget
 
         require(
             implementation != "fast", f"{name} has an encoder, so it needs --backend transformers"
         )
-        target = Seq2SeqTarget(files, templates, options.task, options.language)
+        target = Seq2SeqTarget(files, prompt_options, options.task, options.language)
     else:
-        target = _open_causal(files, templates, implementation)
+        target = _open_causal(files, prompt_options, implementation)
 
     require(
         target.reads_speech or not (options.task or options.language),
@@ -58,21 +58,23 @@ def open_target(
     return target
 
 
-def _open_causal(files: TargetFiles, templates: Templates, implementation: str) -> StoredTarget:
+def _open_causal(
+    files: TargetFiles, prompt_options: PromptOptions, implementation: str
+) -> StoredTarget:
     """Open a causal model. The implementation "auto" prefers this package's own layers."""
     if implementation == "transformers":
-        return _open_with_transformers(files, templates)
+        return _open_with_transformers(files, prompt_options)
     try:
-        return FastTarget(files, templates)
+        return FastTarget(files, prompt_options)
     except Unsupported as unsupported:
         if implementation == "fast":
             raise EagleError(f"{unsupported}; or use --backend transformers") from None
-        target = _open_with_transformers(files, templates)
+        target = _open_with_transformers(files, prompt_options)
         _log.info("using --backend transformers (%s)", unsupported)
         return target
 
 
-def _open_with_transformers(files: TargetFiles, templates: Templates) -> StoredTarget:
+def _open_with_transformers(files: TargetFiles, prompt_options: PromptOptions) -> StoredTarget:
     from eagle.models.transformers_target import TransformersTarget
 
-    return TransformersTarget(files, templates)
+    return TransformersTarget(files, prompt_options)

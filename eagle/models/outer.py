@@ -19,7 +19,7 @@ from eagle.models.decoder import LoadedDecoder, OutputLayer
 from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import config_value, describe_files, empty_model, stated_rope
 from eagle.models.placement import Placement
-from eagle.models.stored import StoredTarget, Templates
+from eagle.models.stored import PromptOptions, StoredTarget
 from eagle.models.target import GetDecoder
 from eagle.nn.architecture import config_digest
 from eagle.nn.checkpoint import weight_files
@@ -45,9 +45,9 @@ def is_outer(name: str) -> bool:
 class OuterTarget(StoredTarget):
     """A causal model whose layers are never loaded here, and whose files may be incomplete."""
 
-    def __init__(self, files: TargetFiles, templates: Templates) -> None:
+    def __init__(self, files: TargetFiles, prompt_options: PromptOptions) -> None:
         require(not files.lora, f"{files.name} is an adapter; merge it into its base model first")
-        super().__init__(files, describe_files(files), templates)
+        super().__init__(files, describe_files(files), prompt_options)
         self.model = empty_model(files)  # transformers' modules, without any weights.
 
         shard_exists = [shard.exists() for shard in weight_files(files.base)]

@@ -17,7 +17,7 @@ from eagle.models.hf.seq2seq.decoder import Seq2SeqDecoder
 from eagle.models.hf.seq2seq.families import FAMILIES
 from eagle.models.hf.seq2seq.prompts import SourceChat, SpeechChat
 from eagle.models.placement import Placement
-from eagle.models.stored import StoredTarget, Templates
+from eagle.models.stored import PromptOptions, StoredTarget
 from eagle.nn.weights import check_shapes, stored_shapes
 from eagle.text.chat import Chat
 from eagle.text.token_prompt import TokenPrompt
@@ -31,7 +31,11 @@ class Seq2SeqTarget(StoredTarget):
     needs_inputs = True  # Every prompt must carry a text or a recording for the encoder.
 
     def __init__(
-        self, files: TargetFiles, templates: Templates, task: str | None, language: str | None
+        self,
+        files: TargetFiles,
+        prompt_options: PromptOptions,
+        task: str | None,
+        language: str | None,
     ) -> None:
         """Check the files. `task` and `language` are Whisper's `--task` and `--language`."""
         model_type = files.config.get("model_type")
@@ -44,13 +48,15 @@ class Seq2SeqTarget(StoredTarget):
         self.reads_speech = self._family.reads_speech
         self.speech = {"task": task, "language": language}
         require(
-            not (self.reads_speech and templates.override),
+            not (self.reads_speech and prompt_options.override),
             f"{files.name} reads speech, and takes no template",
         )
 
         model = loading.empty_seq2seq_model(files, self._family)
         self._settings = loading.generation_settings(files)
-        super().__init__(files, loading.describe_decoder(model.config, self._family), templates)
+        super().__init__(
+            files, loading.describe_decoder(model.config, self._family), prompt_options
+        )
         self._stored_names = loading.stored_names(model, files.checkpoint.shapes)
         self._check_tensors(model)
 
@@ -80,7 +86,7 @@ class Seq2SeqTarget(StoredTarget):
     def chat(self) -> SourceChat:
         if self.reads_speech:
             return SpeechChat(self._chat_folder, self.name, self._settings, **self.speech)
-        template = self._templates.override
+        template = self._prompt_options.override
         return SourceChat(
             self._chat_folder, self.name, template, self._settings, self.context_length
         )

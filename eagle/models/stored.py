@@ -20,7 +20,7 @@ from eagle.text.image_processor import ImageProcessor
 LESS_MEMORY = "use --dtype bfloat16, --device-map auto or a smaller target"
 
 
-class Templates(NamedTuple):
+class PromptOptions(NamedTuple):
     """What the user and the caller say about how a model's prompts are made."""
 
     override: str | None = None  # This template is used even if the model has a template.
@@ -32,11 +32,14 @@ class StoredTarget(Target):
     """A target whose config, tokenizer and weights are in `files`."""
 
     def __init__(
-        self, files: TargetFiles, description: Description | Architecture, templates: Templates
+        self,
+        files: TargetFiles,
+        description: Description | Architecture,
+        prompt_options: PromptOptions,
     ) -> None:
         super().__init__(files.name, description)
         self.files = files
-        self._templates = templates
+        self._prompt_options = prompt_options
         if not files.is_partial:
             _ = files.checkpoint  # Opening the checkpoint now reports missing weights early.
 
@@ -61,8 +64,8 @@ class StoredTarget(Target):
         return Chat(
             self._chat_folder,
             self.name,
-            self._templates.override,
-            self._templates.fallback,
+            self._prompt_options.override,
+            self._prompt_options.fallback,
             self.context_length,
             self.image_processor,
         )
@@ -72,7 +75,7 @@ class StoredTarget(Target):
         folder = self.files.processor_folder
         if folder is None:
             return None
-        options = self._templates.processor_options or {}
+        options = self._prompt_options.processor_options or {}
         return ImageProcessor(folder, self.name, options, self.vocab_size)
 
     @property

@@ -19,7 +19,7 @@ from eagle.models.hf.packing import load_packed
 from eagle.models.hf.probe import probed_decoder
 from eagle.models.hf.vision import takes_encoded_images
 from eagle.models.placement import Placement
-from eagle.models.stored import LESS_MEMORY, StoredTarget, Templates
+from eagle.models.stored import LESS_MEMORY, PromptOptions, StoredTarget
 from eagle.models.tuned_decoder import TunedDecoder
 
 
@@ -29,8 +29,8 @@ class TransformersTarget(StoredTarget):
     is_probed = True  # Only a test of the loaded model shows whether it can verify trees or chains.
     is_tuned = True  # The model may run on a back end's optimized kernels and CUDA graphs.
 
-    def __init__(self, files: TargetFiles, templates: Templates) -> None:
-        super().__init__(files, describe_files(files), templates)
+    def __init__(self, files: TargetFiles, prompt_options: PromptOptions) -> None:
+        super().__init__(files, describe_files(files), prompt_options)
 
     @property
     def rope_parameters(self) -> dict[str, Any]:

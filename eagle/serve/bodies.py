@@ -160,7 +160,8 @@ class Body(BaseModel, extra="allow", allow_inf_nan=False):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         """Parse and check a request's JSON. A mistake raises an `ApiError` that names its field."""
-        # The first check spares parsing a huge body. The second counts only the real images.
+        # The size is checked before parsing, with every `data:` string taken for an image. It is
+        # checked again afterwards, when the real images are known.
         url_bytes = sum(match.end() - match.start() for match in _DATA_URL.finditer(data))
         _refuse_huge_text(len(data) - url_bytes)
         try:

@@ -103,7 +103,13 @@ class Chat:
 
     def prompt_in(self, text: str, messages: Sequence[Message]) -> TokenPrompt:
         """Tokenize the template's `text` for `messages`, and find their images among its tokens."""
-        return self.with_images(TokenPrompt(self.encode(text)), messages)
+        prompt = TokenPrompt(self.encode(text))
+        # Unlike a tokenizer, transformers' processor adds BOS if the template has not written it.
+        # LLaVA's templates rely on that.
+        bos = self.tokenizer.bos_token
+        if self.image_processor and bos and not text.startswith(bos):
+            prompt = self.with_start_tokens(prompt)
+        return self.with_images(prompt, messages)
 
     def with_images(self, prompt: TokenPrompt, messages: Sequence[Message]) -> TokenPrompt:
         """Add the images of `messages` to a prompt whose ids already hold their placeholders."""

@@ -26,6 +26,7 @@ PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # Pixel values are large. They are kept only to get from making a prompt to encoding its images.
 _KEPT_PIXEL_VALUES = 4
 _KEPT_LAYOUTS = 1024
+_BLANK_IMAGE_SIZE = (224, 224)
 
 
 class _Layout(NamedTuple):
@@ -49,10 +50,10 @@ class ImageProcessor:
         self._vocab_size = vocab_size
         # A server makes prompts on several threads, and a tokenizer serves one at a time.
         self._lock = threading.RLock()
-        self._layouts = Recent[tuple[int, ...], _Layout](_KEPT_LAYOUTS)
+        self._layouts = Recent[tuple[object, ...], _Layout](_KEPT_LAYOUTS)
         self._pixel_values = Recent[str, Any](_KEPT_PIXEL_VALUES)
         if options:
-            _ = self._processor  # Loading it now reports a misspelled option early.
+            self._check_options()
 
     @property
     def chat_template(self) -> str | None:
@@ -70,9 +71,9 @@ class ImageProcessor:
         first_text, *later_texts = text.split(layouts[0].marker)
         require(
             len(later_texts) == len(layouts),
-            f"the conversation has {len(layouts)} images, but the chat template of {self._name} "
-            f"writes {layouts[0].marker} {len(later_texts)} times; put the images into the user's "
-            "messages, and use the model's own template",
+            f"the chat template of {self._name} shows {len(later_texts)} images, but the "
+            f"conversation has {len(layouts)}; put every image into a user's message, and use the "
+            "model's own template",
         )
         pieces = [first_text]
         for layout, later_text in zip(layouts, later_texts, strict=True):
@@ -108,13 +109,14 @@ class ImageProcessor:
             ids = [0 if token == images[0].placeholder else token for token in ids]
         return TokenPrompt(ids, images=tuple(images))
 
-    def encoder_inputs(self, image: PromptImage) -> Any:
+    def tensors_of(self, image: PromptImage) -> Any:
         """Return the processor's tensors for one image, such as its `pixel_values`."""
         inputs = self._pixel_values.pop(image.digest)
         if inputs is None:
             inputs = self.process([image.source])
+        layout = self._layout_in(inputs)
         require(
-            self._layout_in(inputs).span == image.tokens,
+            (layout.span, layout.grid) == (image.tokens, image.grid),
             f"the processor of {self._name} gives images of one size different numbers of tokens, "
             "which is not supported",
         )
@@ -163,6 +165,13 @@ class ImageProcessor:
                 message = f"the processor of {self._name} refuses {name}: {first_line(error)}"
                 raise BadImage(message) from None
 
+    def _check_options(self) -> None:
+        """Try the options on a blank image, so that their faults are not blamed on a real one."""
+        from PIL import Image
+
+        blank = ImageSource(Image.new("RGB", _BLANK_IMAGE_SIZE), "these --processor-kwargs")
+        self.process([blank])
+
     def _layout_of(self, source: ImageSource) -> _Layout:
         """Return an image's layout. The processor runs only for a size that it has not seen."""
         geometry = source.geometry()
@@ -178,7 +187,8 @@ class ImageProcessor:
     def _layout_in(self, inputs: Any) -> _Layout:
         """Read the layout from what the processor returned for a marker alone."""
         ids = inputs["input_ids"][0].tolist()
-        # A processor may also count the tokens around an image as image tokens.
+        # `image_token_ids` may also list the tokens that open and close an image. The placeholder
+        # is the one that occurs most often.
         placeholder = max(self._processor.image_token_ids, key=ids.count, default=None)
         replacements = inputs.get("text_replacement_offsets", [[]])[0]
         require(
@@ -237,15 +247,14 @@ def _load_for_images(folder: Path, configs: Sequence[dict[str, Any]]) -> Any:
 
     The part for video cannot be imported without torchvision, which images do not need.
     """
-    from transformers import AutoConfig
-    from transformers.models.auto import processing_auto
+    import transformers
 
     stated_names = [config["processor_class"] for config in configs if "processor_class" in config]
     if stated_names:
-        processor_class = processing_auto.processor_class_from_name(stated_names[0])
+        processor_class = getattr(transformers, stated_names[0], None)
     else:
-        model_config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        processor_class = processing_auto.PROCESSOR_MAPPING[type(model_config)]
+        model_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        processor_class = transformers.PROCESSOR_MAPPING[type(model_config)]
     require(processor_class, f"transformers does not know the class {some_of(stated_names)}")
 
     class ForImages(processor_class):  # type: ignore[misc, valid-type]

@@ -1,7 +1,7 @@
 """An image's place among a prompt's tokens.
 
-A vision-language model reads an image as a run of *placeholder* tokens, whose embeddings its vision
-encoder supplies. Some models cut an image into tiles, and write a few ordinary tokens between the
+A vision-language model reads an image as a run of *placeholder* tokens, whose embeddings come from
+its vision encoder. Some models cut an image into tiles, and write a few ordinary tokens between the
 tiles' placeholders. An image's *span* reaches from its first placeholder to its last.
 
 Two images of one size have the same token ids. So whatever looks a text up by its ids must use

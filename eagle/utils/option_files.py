@@ -26,7 +26,7 @@ T = TypeVar("T")
 # The two `_is_given` fields record that a flag was typed on the command line.
 _COMMAND_LINE_ONLY = ("recipe", "preset", "file", "length_is_given", "limit_is_given")
 _OPTIONS_OF_SEVERAL_TEXTS = ("stop", "bad_words")
-_OPTIONS_OF_JSON_TEXT = ("json_schema", "chat_template_kwargs", "head_config")
+_OPTIONS_OF_JSON_TEXT = ("json_schema", "chat_template_kwargs", "head_config", "processor_kwargs")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

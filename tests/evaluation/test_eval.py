@@ -119,7 +119,7 @@ def test_a_rerun_adds_the_missing_questions_and_keeps_the_rest(command):
         (["--temperature", 1], "a different temperature"),
         (["--nodes", 9], "a different drafter, model_id, tree"),
         (["--model-id", "other"], "a different model_id"),
-        (["--question-file", "other.jsonl"], "has a different text for question 7"),
+        (["--question-file", "other.jsonl"], "has a different text or image for question 7"),
     ],
 )
 def test_another_runs_file_is_refused_and_untouched(command, capsys, flags, cause):

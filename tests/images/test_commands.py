@@ -225,6 +225,18 @@ def test_the_checks_pass(vision, name, capsys):
     assert eagle(*checked, "--plan") == 0
 
 
+def test_other_processor_options_than_the_datas_are_noticed(target, distilled, capsys):
+    options = '{"size": {"shortest_edge": 1024, "longest_edge": 2048}}'
+    eagle("check", *target, "--data", "data.jsonl", "--processor-kwargs", options)
+    printed = capsys.readouterr()
+    assert "distilled with --processor-kwargs '{}'" in " ".join((printed.out + printed.err).split())
+
+
+def test_a_question_and_its_answer_are_trained_on(target):
+    write_lines("set/vqa.jsonl", [{"image": "0.png", "question": "What?", "answer": "Blocks."}])
+    assert eagle("check", *target, "--data", "set/vqa.jsonl") == 0
+
+
 def test_a_row_whose_image_is_gone_is_skipped_and_named(target, distilled):
     Path("set/3.png").unlink()
     assert eagle("train", *target, *TRAINING, "--output-dir", "head") == 0

@@ -155,9 +155,9 @@ def test_python_takes_a_pil_image_or_a_path(vision):
 
 def test_a_file_that_changes_before_it_is_encoded_fails_its_request(vision):
     model = vision()
-    picture(5).save("a.png")
-    model.prompt([FIRST])  # The processor now knows this size, and keeps no pixels of the next one.
-    requests = requests_for(model, [[asking("What?", str(Path("a.png").absolute()))]])
+    for seed in (4, 5):  # The processor knows the second file's size, and keeps none of its pixels.
+        picture(seed).save("a.png")
+        requests = requests_for(model, [[asking("What?", str(Path("a.png").absolute()))]])
     picture(6).save("a.png")
     with pytest.raises(EagleError, match=r"a\.png has changed"):
         support.make_method(model.models, None).new_engine().generate(requests)
@@ -168,3 +168,5 @@ def test_a_text_target_and_a_misspelled_option_are_refused(vision, toy):
         toy.target.chat.prompt([FIRST])
     with pytest.raises(EagleError, match=r"has do_splitting, but .* do_image_splitting"):
         support.load_models(vision().folder, processor_kwargs='{"do_splitting": false}')
+    with pytest.raises(EagleError, match="refuses these --processor-kwargs"):
+        support.load_models(vision("qwen3_vl").folder, processor_kwargs='{"size": {"width": 9}}')

@@ -227,3 +227,14 @@ def test_a_preempted_request_reads_its_image_again(vision, name):
     engine.scheduler.preempt = lambda answers: (preempted.extend(answers), preempt(answers))
     assert ids_of(engine, requests) == expected
     assert any(answer.request.images for answer in preempted)
+
+
+@pytest.mark.parametrize("name", ["llava", "gemma3"])
+def test_a_prompt_starts_with_one_bos_as_the_processors_own_template_call_does(vision, name):
+    model = vision(name)
+    for messages in CONVERSATIONS[:2]:
+        (ids,) = model.processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=True
+        )
+        assert model.prompt(messages).tokens == ids
+        assert ids.count(model.processor.tokenizer.bos_token_id) == 1

@@ -117,7 +117,8 @@ def test_a_phones_file_with_a_second_picture_gives_the_first():
 
 def test_a_huge_image_is_halved_and_still_turned_upright(monkeypatch):
     monkeypatch.setattr(images, "_MAX_UNREDUCED_PIXELS", 1000)
-    for image_format in ("JPEG", "PNG"):
+    assert pixels_of(file_of(Image.new("I;16", (100, 70)))).shape == (35, 50, 3)
+    for image_format in ("JPEG", "PNG", "TIFF"):
         assert pixels_of(turned_file(picture(0), 6, image_format)).shape == (35, 50, 3)
 
 
@@ -126,7 +127,8 @@ BAD_FILES = {
     "Videos are not": b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom",
     "is damaged": file_of(picture(0), "JPEG")[:-300],
     "several frames": file_of(picture(0), "GIF", save_all=True, append_images=[picture(1)]),
-    "floating-point": file_of(picture(0).convert("F"), "TIFF"),
+    "32-bit pixels": file_of(picture(0).convert("F"), "TIFF"),
+    "range is not known": file_of(picture(0).convert("I"), "TIFF"),
     "has over 210,000,000 pixels": blank_png(21_001, 10_000),
 }
 
@@ -175,6 +177,26 @@ def test_a_file_with_a_wrong_byte_or_no_end_is_read_or_refused(image_format, dat
     assert outcome == "RGB" or outcome.startswith("it ")
 
 
+def test_faulty_exif_data_does_not_cost_the_image():
+    def tag(number, kind, count, value):
+        return struct.pack("<HHI", number, kind, count) + value
+
+    orientation = tag(ExifTags.Base.Orientation, 3, 1, struct.pack("<I", 6))
+    unit_as_text = tag(ExifTags.Base.ResolutionUnit, 2, 3, b"in\0\0")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + unit_as_text + bytes(4)
+    assert pixels_of(file_of(picture(0), "JPEG", exif=exif)).shape == (100, 70, 3)
+    assert pixels_of(file_of(picture(0), "PNG", exif=b"Exif\0\0junk1234")).shape == (70, 100, 3)
+
+
+def test_an_image_is_turned_only_once_and_an_earlier_one_does_not_change_its_grid(vision):
+    tall = turned_file(picture(0, (64, 128)), 6, "JPEG")
+    wide = turned_file(picture(0, (128, 64)), 6, "TIFF")
+    sources = [data_url(tall), data_url(wide), Image.open(io.BytesIO(tall))]
+    prompt = vision("qwen3_vl").prompt([asking("What?", *sources)])
+    assert [image.grid for image in prompt.images] == [(1, 8, 4), (1, 4, 8), (1, 8, 4)]
+    assert prompt.images[2].source.pixels().size == (64, 128)
+
+
 def in_message(*parts, **fields):
     content = [*parts, {"type": "text", "text": "What?"}] if parts else "What?"
     return {"messages": [{"role": "user", "content": content, **fields}]}
@@ -197,7 +219,8 @@ LAYOUTS = {
     "VQA": {"image_path": "pics/a.png", "question": "What?"},
     "MMMU": {"image_1": "pics/a.png", "image_2": None, "question": "<image 1>What?"},
     "turns": {"image": "pics/a.png", "turns": ["What?"]},
-    "metadata.jsonl": {"file_name": "pics/a.png", "prompt": "What?"},
+    "a name beside a marker": {"imgname": "pics/a.png", "prompt": "<image>\nWhat?"},
+    "a prompt too": in_message({"type": "image", "path": "pics/a.png"}) | {"prompt": "What?"},
 }
 
 
@@ -238,11 +261,45 @@ def test_a_table_a_parquet_column_and_a_bare_folder(folder):
 
 
 @pytest.mark.parametrize(
+    "row",
+    [
+        {"image": "a.png", "image_2": "b.png", "prompt": "A"},
+        {"image_10": "b.png", "image_9": "a.png", "prompt": "A"},
+        in_message({"type": "image", "index": 1}, {"type": "image", "index": 0})
+        | {"images": ["b.png", "a.png"]},
+    ],
+)
+def test_numbered_images_come_in_the_order_of_their_numbers(row):
+    (question,) = questions_in(write_lines("q.jsonl", [row]))
+    assert [Path(each.name).name for each in sources_in(question.messages)] == ["a.png", "b.png"]
+
+
+def test_a_text_that_names_its_scan_has_no_image():
+    (question,) = questions_in(write_lines("q.jsonl", [{"file_name": "a.png", "prompt": "A"}]))
+    assert not sources_in(question.messages)
+
+
+def test_a_folder_as_people_keep_their_photographs(folder):
+    (folder / ".thumbnails").mkdir()
+    for name in (".thumbnails/a.png", "clip.webm", "IMG_1.HEIC"):
+        (folder / name).write_bytes(FILE)
+    (folder / "README.md").write_text("My holiday.")
+    sources = [sources_in(question.messages)[0] for question in questions_in(folder)]
+    assert [Path(source.name).name for source in sources] == ["IMG_1.HEIC", "a.png"]
+
+    (folder / "metadata.csv").write_text("file_name,question\npics/a.png,What?")
+    (question,) = questions_in(folder)
+    assert_asks_about_the_picture(question)
+
+
+@pytest.mark.parametrize(
     ("row", "cause"),
     [
         ({"image": "https://example.invalid/a.png", "prompt": "A"}, "never fetched"),
         ({"image": "a.png"}, "no prompt"),
-        ({"images": ["a.png", "b.png"], "prompt": "<image> A"}, "2 images, but .* places for 1"),
+        ({"image": "a.png", "text": "A caption."}, "no prompt"),
+        (in_message({"type": "video", "path": "a.mp4"}) | {"prompt": "A"}, "videos are not"),
+        ({"images": ["a.png", "b.png"], "prompt": "<image> A"}, "2 images, but .* markers for 1"),
         (in_message({"type": "image"}), "names no image"),
         ({"image": "a.png", "video": "a.mp4", "prompt": "A"}, "videos are not supported"),
         ({"image": "data:video/mp4;base64,AAAA", "prompt": "A"}, "videos are not supported"),

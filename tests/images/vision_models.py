@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from eagle.text.image_processor import _load_for_images
 from tests import support
@@ -61,6 +61,7 @@ IDEFICS3 = {
 }
 LLAVA = {
     "template": "llava_next",
+    "adds_bos": True,  # The tokenizer does, and the template writes none.
     "tokens": {"image_token": "<image>"},
     "text": {"model_type": "llama"},
     "vision": VIT | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8},
@@ -74,6 +75,7 @@ LLAVA = {
 }
 GEMMA3 = {
     "template": "gemma3",
+    "adds_bos": True,  # The template writes one too.
     "tokens": {
         "boi_token": "<start_of_image>",
         "eoi_token": "<end_of_image>",
@@ -183,8 +185,9 @@ def transformers_inputs(processor, messages, **options):
     parts = [part for message in messages for part in message["content"]]
     images = [part["image"] for part in parts if part["type"] == "image"]
     inputs = {"images": [images]} if images else {}
+    adds_bos = not text.startswith(processor.tokenizer.bos_token)
     return processor(
-        text=[text], **inputs, add_special_tokens=False, return_tensors="pt", **options
+        text=[text], **inputs, add_special_tokens=adds_bos, return_tensors="pt", **options
     )
 
 
@@ -268,6 +271,9 @@ def _tokenizer(family):
     bytes_only.add_special_tokens(
         [*usual, *family.get("other_tokens", []), *family["tokens"].values()]
     )
+    if family.get("adds_bos"):
+        bos = [("<s>", bytes_only.token_to_id("<s>"))]
+        bytes_only.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=bos)
     template = files("trl") / "chat_templates" / f"{family['template']}.jinja"
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=bytes_only,

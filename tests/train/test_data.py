@@ -65,7 +65,8 @@ def test_parquet_folders_and_data_sets_read_like_json_lines(conversations, monke
 
 def test_a_hub_id_is_streamed_with_its_configuration_and_split(monkeypatch):
     calls = []
-    monkeypatch.setattr("datasets.load_dataset", lambda *a, **k: calls.append((a, k)) or [PLAIN])
+    data_set = pytest.importorskip("datasets").Dataset.from_list([PLAIN]).to_iterable_dataset()
+    monkeypatch.setattr("datasets.load_dataset", lambda *a, **k: calls.append((a, k)) or data_set)
     ((where, _),) = read_conversations("owner/chats", Skipped(), "en", "sft")
     assert where == "owner/chats, row 1"
     assert calls == [(("owner/chats",), {"streaming": True, "name": "en", "split": "sft"})]
@@ -78,7 +79,7 @@ def test_each_unusable_row_is_reported_with_its_line_and_cause(capsys):
         '{"messages": [{"role": "user", "cont': "not valid JSON",
         json.dumps({"messages": [{"role": "robot", "content": "t1"}]}): "messages.0.role",
         json.dumps(conversation("t1", None)): "messages.1: it has no content",
-        json.dumps(conversation([{"type": "image_url"}], "t2")): "`image_url` holds an image",
+        json.dumps(conversation([{"type": "image_url"}], "t2")): "names no image",
         json.dumps({"question": "t1"}): "no user's message",
         json.dumps(conversation("t1")): "no assistant's answer",
         json.dumps(conversation("t1 " * 9, "t2")): "first answer starts after 8 tokens",

@@ -47,7 +47,7 @@ def chat_of(tmp_path_factory):
 def trained(chat, row, masker=Masker):
     """Each run of trained tokens as text, after the text that comes before it."""
     found = []
-    for tokens, answered, _ in masker(chat, 10_000).sequences(Conversation.model_validate(row)):
+    for tokens, answered, *_ in masker(chat, 10_000).sequences(Conversation.model_validate(row)):
         for is_answer, run in groupby(range(len(tokens)), answered.__getitem__):
             first, *_, last = [*run] * 2
             parts = tokens[:first], tokens[first : last + 1]
@@ -123,7 +123,7 @@ def test_turns_share_a_sequence_until_the_template_changes_what_came_before(chat
 def test_an_answer_that_is_cut_inside_its_thought_gets_no_closing(chat_of, fields):
     chat, row = chat_of("thought-dropping"), conversation("q")
     row["messages"].append({"role": "assistant", **fields})
-    ((tokens, answered, _),) = Masker(chat, 999).sequences(Conversation.model_validate(row))
+    ((tokens, answered, *_),) = Masker(chat, 999).sequences(Conversation.model_validate(row))
     assert chat.decode(tokens, keep_special=True).endswith("assistant\n<think> a b c")
     assert answered[-1]
 
@@ -247,4 +247,6 @@ def test_a_questions_system_message_and_tools_reach_eval(tiny, capsys):
     assert line["choices"][0]["per_turn"][0]["prompt_tokens"] == len(prompt)
     assert eagle(*flags, "--answer-file", "a.jsonl") == 0
     write_lines("q.jsonl", [row | {"system": "Shout."}])
-    assert "a different text for question 1" in refusal(capsys, *flags, "--answer-file", "a.jsonl")
+    assert "a different text or image for question 1" in refusal(
+        capsys, *flags, "--answer-file", "a.jsonl"
+    )

@@ -14,7 +14,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from eagle.conversations.image_parts import by_content
+from eagle.conversations.image_parts import with_hashes_for_images
 from eagle.conversations.script import Message, Script
 from eagle.errors import some_of
 from eagle.evaluation.answers.pairing import are_paired_by_order, keyed_by_first_files_ids
@@ -170,7 +170,8 @@ class Comparison:
             if (
                 first.question
                 and second.question
-                and by_content(first.question) != by_content(second.question)
+                and with_hashes_for_images(first.question)
+                != with_hashes_for_images(second.question)
             ):
                 conflicting_ids.append(first.question_id)
             else:

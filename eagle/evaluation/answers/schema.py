@@ -375,7 +375,8 @@ class AnswerLine(BaseModel):
         if script is None:
             return None
         question = Question.model_validate(vars(script))
-        # The hash keeps another's file from pointing a report at any image on this machine.
+        # A report embeds the image at each path. Without a hash that must match, an answer file
+        # from someone else could make the report embed any private image on this machine.
         if not all(source.recorded_digest for source in sources_in(question.messages)):
             raise ValueError("an image has no sha256")
         return Script(question.messages, script.variables)

@@ -10,8 +10,9 @@ from typing import Annotated, Any, Self
 from pydantic import AliasChoices, Field, PrivateAttr, model_validator
 from tyro.conf import arg
 
+from eagle.conversations.image_parts import has_media
 from eagle.conversations.rows import file_rows, is_table, read_rows, table_delimiter
-from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, Conversation
+from eagle.conversations.schema import MESSAGE_KEYS, PROMPT_KEYS, Conversation, decode_if_json
 from eagle.errors import EagleError, require
 from eagle.evaluation.questions.ids import ById, Category, IdAssigner, QuestionId, Reference
 from eagle.evaluation.questions.sets import find_set
@@ -35,11 +36,12 @@ class Question(Conversation):
         """Convert a raw row to the standard keys. `Conversation` calls this before validation.
 
         If the row has both the user's turns as texts and a list of messages, only the turns count.
+        The exception is a row whose messages hold an image, which the turns would lose.
         """
         if isinstance(fields, dict):
             fields = _with_math_keys_renamed(fields)
             has_text_turns = any(_holds_text(fields.get(key)) for key in PROMPT_KEYS)
-            if has_text_turns:
+            if has_text_turns and not _messages_have_media(fields):
                 fields = {key: value for key, value in fields.items() if key not in MESSAGE_KEYS}
         return super()._expanded(fields)
 
@@ -80,6 +82,11 @@ def _with_math_keys_renamed(fields: dict[str, Any]) -> dict[str, Any]:
     reference = next((value for value in references if value not in (None, "")), None)
     others = {key: value for key, value in fields.items() if key not in _REFERENCE_KEYS}
     return others | {"turns": [problem], "reference": reference}
+
+
+def _messages_have_media(fields: dict[str, Any]) -> bool:
+    lists = [decode_if_json(fields.get(key)) for key in MESSAGE_KEYS]
+    return any(any(map(has_media, messages)) for messages in lists if isinstance(messages, list))
 
 
 def _holds_text(turns: object) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from eagle.conversations.image_parts import as_stored, by_content
+from eagle.conversations.image_parts import as_stored, with_hashes_for_images
 from eagle.conversations.script import Script
 from eagle.core.records import Generation
 from eagle.errors import EagleError, some_of
@@ -220,7 +220,9 @@ class AnswerFile:
             if question_id not in stored_scripts:
                 continue
             stored = stored_scripts[question_id]
-            if stored is None or by_content(stored) != by_content(question.script):
+            if stored is None or with_hashes_for_images(stored) != with_hashes_for_images(
+                question.script
+            ):
                 raise self._refusal(f"has a different text or image for question {question_id}")
         return list(stored_scripts)
 

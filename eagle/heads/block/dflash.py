@@ -63,6 +63,7 @@ class DFlashHead(PackedHead):
     packs_linear_layers = True
     capturable = True  # A CUDA graph can replay the head's drafting.
     draws_anchors = True  # Training runs blocks only at some random positions, called anchors.
+    reads_prompt_embeddings = False
     ops = PLAIN_OPS  # A back end may replace these elementwise operations with faster kernels.
 
     method: ClassVar[str] = "dflash"

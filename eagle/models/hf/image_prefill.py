@@ -50,7 +50,7 @@ class ImagePrefill:
         self._vision = Vision(network.model, network.attention_layers)
 
     def encode(self, image: PromptImage) -> EncodedImage:
-        features = self._vision.encode(self._processor.encoder_inputs(image), image.source.name)
+        features = self._vision.encode(self._processor.tensors_of(image), image.source.name)
         if not self._vision.is_checked:
             self._check_against_transformers(EncodedImage(image, features))
             self._vision.is_checked = True

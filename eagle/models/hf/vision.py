@@ -33,7 +33,6 @@ _TESTED_FAMILIES = (
     "qwen2_5_vl",
     "qwen3_5",
     "qwen3_vl",
-    "smolvlm",
 )
 
 

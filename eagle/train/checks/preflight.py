@@ -43,6 +43,7 @@ def check_plan(setup: Setup, *, resumes: bool = False) -> Iterator[Finding]:
     yield _check_length(setup, user_accepts_cuts=resumes or setup.options.length_is_given)
     yield Finding("mask", "ok", _show_first_conversation(setup))
     yield from _check_template(setup)
+    yield from _check_images(setup)
     yield _check_vocabulary(setup)
     yield from _check_rope(setup)
     yield from _check_disk(setup)
@@ -79,11 +80,22 @@ def _check_length(setup: Setup, *, user_accepts_cuts: bool) -> Finding:
     return Finding("length", "FAIL", f"{detail}; {advice}")
 
 
+def _check_images(setup: Setup) -> Iterator[Finding]:
+    """Warn if the target will see the data's images in another way than when it answered them."""
+    present = setup.target.image_options.get("processor_kwargs")
+    for distilled in sorted(setup.data.distilled_processor_kwargs - {present}):
+        detail = (
+            f"the data was distilled with --processor-kwargs '{distilled}', but this run has "
+            f"'{present}', so the target sees other pixels and every image is encoded again"
+        )
+        yield Finding("images", "warn", detail)
+
+
 def _show_first_conversation(setup: Setup) -> Text:
     """Return the text of each sequence of the first conversation, with its loss mask marked."""
     location = setup.corpus[0].location
     samples = takewhile(lambda sample: sample.location == location, setup.corpus)
-    sequences = [_with_answers_marked(sample, setup.target) for sample in samples]
+    sequences = [_with_answers_marked(sample.without_images(), setup.target) for sample in samples]
     return Text("trained on what is in [[ ]]: ") + Text(" | then: ").join(sequences)
 
 

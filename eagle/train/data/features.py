@@ -86,7 +86,7 @@ class OnlineFeatures(Features):
         return features
 
     def read_all(self, samples: Sequence[Sample]) -> list[Tensor]:
-        # The target reads an image only in a pass of its own. The head's pass packs them all.
+        # Samples of text share one packed pass of the target. Each sample with images runs alone.
         packed = []
         if samples and self.decoder.packs_texts:
             packed = [sample for sample in samples if not sample.images]

@@ -65,6 +65,8 @@ class TrainingData:
         self.skipped = Skipped() if skipped is None else skipped
         self.num_audited = 0
         self.mask_faults: list[str] = []
+        # These are the values of --processor-kwargs with which the images were distilled.
+        self.distilled_processor_kwargs: set[str] = set()
         self.corpus = Corpus()
         self._kept_answer_tokens = 0
         self._cut_answer_tokens = 0
@@ -167,6 +169,8 @@ class TrainingData:
                 self.skipped.add(location, error)
                 continue
 
+            if conversation.processor_kwargs and any(sample.images for sample in samples):
+                self.distilled_processor_kwargs.add(str(conversation.processor_kwargs))
             if stored_sequence is None and self.masker.needs_audit:
                 self._audit(location, conversation, sequences)
             yield samples

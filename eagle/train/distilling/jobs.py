@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from eagle.conversations.image_parts import by_content
+from eagle.conversations.image_parts import with_hashes_for_images
 from eagle.conversations.schema import DISTILLED_FORMAT_VERSION, Decoded
 from eagle.conversations.script import Message, Script
 from eagle.errors import BadImage
@@ -124,7 +124,7 @@ def _jobs_from_prompts(
         ]
         # The present hash also covers the row's own template variables, if it has any.
         try:
-            hashed_script = by_content(script)
+            hashed_script = with_hashes_for_images(script)
         except BadImage as error:
             skipped.add(location, error)
             continue
