@@ -6,7 +6,8 @@
 message's text from becoming the tokens that open and close turns. Templates differ in ways that no
 config records, so `template.py` and `turns.py` learn about one by rendering *probes*: short
 conversations with placeholders for their texts. `chat_templates.py` has templates for models that
-ship none.
+ship none. `image_processor.py` turns a message's images into placeholder tokens, and
+`prompt_images.py` records where they stand in a prompt.
 
 **From tokens to text.** `detokenizer.py` decodes one token at a time, and `answer_text.py` collects
 an answer's text and watches it for stop strings.

@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import draw_images
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -269,3 +270,17 @@ def test_two_deepspeed_ranks_train_the_head_that_one_process_does(target, distil
     flags += ["--batch-size", 2, "--deepspeed_config", ZERO2, "--output-dir", "two"]
     launch(Path.cwd(), ROOT / "train/main_deepspeed.py", *flags)
     assert_same_weights("one", "two")
+
+
+@pytest.mark.needs("skimage")
+def test_the_drawing_script_follows_its_seed_and_overwrites_nothing():
+    def draw(folder, seed):
+        flags = ["-o", folder, "--count", "4", "--seed", seed, "--photographs", "cat"]
+        assert draw_images.main(flags) == 0
+        return [path.read_bytes() for path in sorted(Path(folder).glob("*.png"))]
+
+    first = draw("first", "1")
+    assert len(first) == 4
+    assert draw("again", "1") == first
+    assert not set(draw("other", "2")) & set(first)
+    assert draw_images.main(["-o", "set"]) == 2

@@ -11,6 +11,7 @@ import eagle as package
 from eagle.drafters.lookup import LookupDrafting
 from eagle.engine.graphs import Graphs
 from eagle.errors import EagleError
+from eagle.train.adapting.traffic import Traffic
 from tests import support
 from tests.engine.recording import Recorder
 from tests.images.test_families import CONVERSATIONS, COUNT, FIRST, ids_of, requests_for
@@ -170,3 +171,17 @@ def test_a_text_target_and_a_misspelled_option_are_refused(vision, toy):
         support.load_models(vision().folder, processor_kwargs='{"do_splitting": false}')
     with pytest.raises(EagleError, match="refuses these --processor-kwargs"):
         support.load_models(vision("qwen3_vl").folder, processor_kwargs='{"size": {"width": 9}}')
+
+
+@pytest.mark.parametrize("skips_images", [False, True])
+def test_a_learning_head_gets_the_positions_that_it_drafts_from(vision, skips_images):
+    model = vision()
+    engine = support.make_method(model.models, None).new_engine(taps=())
+    (answer,) = engine.generate(requests_for(model, [[FIRST]]))
+    example = Traffic(10_000, skips_images=skips_images)._example_of(answer)
+
+    (image,) = answer.request.images
+    skipped = range(image.start, image.stop) if skips_images else ()
+    kept = [position for position in range(len(answer.context)) if position not in skipped]
+    assert example.sample.tokens.tolist() == [answer.context[position] for position in kept]
+    assert torch.equal(example.features, answer.features[kept].bfloat16())

@@ -10,5 +10,6 @@ fastest to the slowest:
 2. `tree_decoder.py` keeps the model's attention, and gives it our cache and a tree's mask.
 3. `row_decoders.py` keeps the model's cache and mask too, and runs chains or single tokens.
 
+`vision.py` runs a model's vision encoder, and `image_prefill.py` prefills a prompt that has images.
 `seq2seq/` runs encoder-decoder models.
 """
