@@ -2,7 +2,7 @@
 
     python benchmarks/figures.py decoding.py    # only the commands that contain this text
     python benchmarks/figures.py --llama-cpp llama.cpp --ik-llama-cpp ik_llama.cpp \\
-        --openvino openvino/bin/python --speculators speculators/bin/python    # all, in two hours
+        --openvino openvino/bin/python --speculators speculators/bin/python    # all, in four hours
 
 Each block of figures on that page opens with a comment that names its command. This script runs the
 command, and replaces the block with the output and the CPU's name. Run nothing else meanwhile.

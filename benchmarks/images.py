@@ -3,7 +3,7 @@
     python benchmarks/images.py MODELS
 
 The images, the data and the heads are kept under the folder MODELS, and are made only if they are
-missing. That takes about an hour on two cores, and the race takes a quarter of an hour.
+missing. That takes about an hour and a half on two cores, and the race takes a quarter of an hour.
 """
 
 import json
