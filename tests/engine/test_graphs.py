@@ -68,6 +68,13 @@ def test_heads_without_a_cache_are_replayed(models, kind):
     assert_replays_as_eager(engine, REQUESTS[:2])
 
 
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
+def test_block_heads_are_replayed_in_a_batch_that_is_padded(models, kind):
+    assert bucket(len(REQUESTS)) > len(REQUESTS)
+    support.random_block("head", models.target.shape, kind)
+    assert_replays_as_eager(support.make_engine(models, "head", "dynamic"))
+
+
 def test_a_later_batch_captures_nothing_and_reads_once_a_round(models, recorder):
     engine = support.toy_engine(models, "dynamic")
     first = support.run(engine, [9, 88, 8], 30)

@@ -22,7 +22,8 @@ class CachedBlockAttention:
     """A block head's attention in decoding. Each row has one block, and its context is cached."""
 
     def __init__(self, config: BlockConfig, cache: KVCache) -> None:
-        rows = len(cache.lengths)
+        # Inside a CUDA graph, the batch may be padded to more rows than the cache has.
+        rows = len(cache.per_row_tensors[0])
         causal_mask = TreeMask.causal(rows, config.block_size, cache.lengths.device)
         full_mask = TreeMask(causal_mask.depths, torch.ones_like(causal_mask.visible))
 
