@@ -190,3 +190,9 @@ def test_upstreams_flag_for_several_gpus_spreads_the_model(questions):
     flags += ["--max-new-tokens", 5, "--answer-file", "a.jsonl"]
     assert eagle("eval", *TOY_FLAGS, *questions, *flags) == 0
     assert support.read_lines("a.jsonl")[0]["run"]["options"]["backend"] == "transformers"
+
+
+def test_loading_asks_for_no_kernels_from_the_hub(tiny):
+    assert (
+        not tiny("gpt2").models.target.load_hf_model(torch.device("cpu"), torch.float32).use_kernels
+    )

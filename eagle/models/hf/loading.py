@@ -91,8 +91,14 @@ def _from_pretrained(files: TargetFiles, **options: Any) -> Any:
     files.checkpoint.require_unchanged()
     try:
         with without_progress_bars():
+            # By default, a model that is loaded straight onto a GPU would download kernels from the
+            # Hub and run them, and would fail to load without a network.
             model, report = auto_class(files).from_pretrained(
-                files.base, output_loading_info=True, trust_remote_code=False, **options
+                files.base,
+                output_loading_info=True,
+                trust_remote_code=False,
+                use_kernels=False,
+                **options,
             )
     except torch.OutOfMemoryError:
         raise
