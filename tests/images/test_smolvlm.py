@@ -87,9 +87,9 @@ def test_a_photograph_gives_one_answer_however_it_is_saved_or_sent(reference, se
     pd.DataFrame(column).to_parquet("set/hub.parquet")
     flags = ["--base-model-path", SMOLVLM, "--processor-kwargs", json.dumps(ONE_TILE)]
     flags += ["--question-file", "set", "--max-new-tokens", COUNT, "--answer-file", "a.jsonl"]
-    assert support.eagle("eval", *flags, "--device", "cpu") == 0
+    assert support.eagle("eval", *flags, "--drafter", "lookup", "--device", "cpu") == 0
     turns = [line["choices"][0]["per_turn"][0] for line in support.read_lines("a.jsonl")]
     assert [turn["token_ids"] for turn in turns] == [expected] * 4
 
-    server = serve(load(ONE_TILE), max_new_tokens=COUNT)
+    server = serve(load(ONE_TILE), drafter="lookup", max_new_tokens=COUNT)
     assert ask(server, about(data_url(files[1]), QUESTION)).choices[0].token_ids == expected

@@ -20,6 +20,7 @@ SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attentio
 TARGETS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ((49152, 576, 1536, 30, 9), 3, (), 4),
     "HuggingFaceTB/SmolLM2-360M-Instruct": ((49152, 960, 2560, 32, 15), 5, (), 7),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": ((49280, 576, 1536, 30, 9), 3, (), 4),
     "lmsys/vicuna-7b-v1.3": ((32000, 4096, 11008, 32, 32), 32, (2, 16, 29), 434),
     "meta-llama/Llama-3.1-8B-Instruct": ((128256, 4096, 14336, 32, 32), 8, (2, 16, 29), 425),
     "Qwen/Qwen3-8B": ((151936, 4096, 12288, 36, 32), 8, (2, 18, 33), 400),
