@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from eagle.conversations.audio import AUDIO
-from eagle.conversations.image_parts import with_absolute_paths, with_standard_images
-from eagle.conversations.images import IMAGE_SUFFIXES
+from eagle.conversations.image_parts import (
+    is_image_file_name,
+    with_absolute_paths,
+    with_standard_images,
+)
 from eagle.errors import EagleError, require
 from eagle.models.target import Target
 from eagle.text.token_prompt import TokenPrompt
@@ -22,7 +25,7 @@ def tokenize_prompt(target: Target, prompt: Prompt, system_prompt: str | None) -
         return prompt
     if isinstance(prompt, Path):
         require(
-            prompt.suffix.lower() not in IMAGE_SUFFIXES,
+            not is_image_file_name(prompt.name),
             f"{prompt} is an image, but a path by itself stands for a recording; put it into a "
             'message, as the part {"type": "image", "image": PATH}',
         )

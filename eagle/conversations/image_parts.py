@@ -41,17 +41,16 @@ _LOCATION_KEYS = (
 )
 # Each pattern matches the names of the fields that together list a row's images. Only the first
 # pattern that matches counts, because a data set often has an image and also its URL or its path.
-_FIELD_PATTERNS = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        r"decoded_images?",
-        r"images",
-        r"image(_?\d+)?",
-        r"(input_)?(image|img|picture|photo)s?(_?(path|file|data|bytes|base64)s?)?",
-        r"(image|img|picture|photo)_?urls?",
-    )
-]
-_ANY_FIELD_PATTERN = re.compile("|".join(each.pattern for each in _FIELD_PATTERNS), re.IGNORECASE)
+_FIELD_NAMES = (
+    r"decoded_images?",
+    r"images",
+    r"image(_?\d+)?",
+    r"(input_)?(image|img|picture|photo)s?(_?(path|file|data|bytes|base64)s?)?",
+    r"(image|img|picture|photo)_?urls?",
+)
+_FIELD_PATTERNS = [re.compile(name, re.IGNORECASE) for name in _FIELD_NAMES]
+# Every field of every message is tested, so for speed the patterns are also joined into one.
+_ANY_FIELD_PATTERN = re.compile("|".join(_FIELD_NAMES), re.IGNORECASE)
 # A row of text may name the scan that it came from. So these fields count only beside a marker.
 _NAME_FIELD = re.compile(r"(image|img)?_?(file_?)?name|image_id", re.IGNORECASE)
 # MMMU numbers its markers. LLaVA puts a marker on a line of its own, and the chat template adds any
@@ -326,10 +325,10 @@ def _with_text_markers_as_parts(message: Message) -> Message:
         for index, piece in enumerate(_TEXT_MARKER.split(part["text"])):
             if index % 2 == 0:
                 parts += _as_parts(piece)
+            elif piece:
+                parts.append({"type": "image", "number": int(piece)})
             else:
-                parts.append(
-                    {"type": "image", "number": int(piece)} if piece else {"type": "image"}
-                )
+                parts.append({"type": "image"})
     has_markers = any(map(is_image_part, parts))
     return message | {"content": parts} if has_markers else message
 

@@ -69,7 +69,9 @@ def read_rows(source: str, config: str | None = None, split: str = "train") -> P
 
 def file_rows(path: Path) -> PlacedRows:
     """Yield the place and the row of each record in one file."""
-    rows = ((where, _with_folder(row, path)) for where, row in _stored_rows(path))
+    folder = path.absolute().parent
+    is_metadata = path.stem == "metadata"  # This is the Hub's layout for a folder of images.
+    rows = ((where, _with_folder(row, folder, is_metadata)) for where, row in _stored_rows(path))
     return _warn_of_unread_inputs(rows)
 
 
@@ -128,18 +130,16 @@ def _images_under(folder: Path) -> list[Path]:
     return images
 
 
-def _with_folder(row: Any, data_file: Path) -> Any:
-    """Resolve a row's paths, which are relative to the file that holds the row.
+def _with_folder(row: Any, folder: Path, is_metadata: bool) -> Any:
+    """Resolve a row's paths, which are relative to `folder`.
 
     A recording's path is resolved here. For images, the row only gets the folder.
     """
-    folder = data_file.absolute().parent
     if is_recording(row):
         return row | {AUDIO: str(folder / row[AUDIO].strip())}
     if not isinstance(row, dict):
         return row
-    # This is the Hub's layout for a folder of images.
-    if data_file.stem == "metadata" and is_image_file_name(row.get("file_name")):
+    if is_metadata and is_image_file_name(row.get("file_name")):
         row = {"image": row["file_name"]} | row
     return row | {FOLDER_KEY: folder}
 

@@ -99,7 +99,7 @@ class Batcher:
                 sample_features[sample.text_positions] if sample.images else sample_features
                 for sample, sample_features in zip(samples, features, strict=True)
             ]
-            samples = [sample.without_images() for sample in samples]
+        samples = [self.as_read(sample) for sample in samples]
 
         # Column t reads feature t and token t + 1. It should predict token t + 2 and the last
         # hidden state at t + 1. That state is the last `hidden_size` numbers of a feature.
