@@ -32,6 +32,7 @@ PUBLIC = {
     "eagle.evaluation": "difference score stats",
     "eagle.evaluation.plots": """accept_lengths against by_group draft_endings heat_map n_alpha
         pareto round_cost static_tree time_split by_context by_position calibration over_time
+        by_step
         rejected_tokens repeats""",
     "eagle.evaluation.tables": "figures latex levels markdown rounds tokens turns",
     "eagle.heads": """Architecture Attend Causal Eagle1Config Eagle1Head Eagle3Config Eagle3Head

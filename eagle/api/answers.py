@@ -38,6 +38,9 @@ class Answer:
     lossy: bool
     """Whether the acceptance rule could change the target's distribution, as `typical` does when
     sampling."""
+    logprobs: list[float] | None = field(compare=False)
+    """With `logprobs=True`, the log-probability of each of `token_ids`. It is taken after the
+    temperature, over the whole vocabulary, and before any penalty, top-k or top-p."""
     _totals: Totals = field(compare=False)
     _token_texts: list[str] = field(compare=False)
 
@@ -51,6 +54,9 @@ class Answer:
             answer_text = detokenized(chat, generation)
             text = answer_text.read()
             token_texts = answer_text.token_texts
+        logprobs = None
+        if generation.request.logprobs is not None:
+            logprobs = [score.log_probability for score in generation.token_scores]
         return Answer(
             text=text,
             token_ids=list(generation.tokens),
@@ -58,6 +64,7 @@ class Answer:
             rounds=list(generation.rounds),
             stop_reason=generation.stop_reason,
             lossy=lossy,
+            logprobs=logprobs,
             _totals=Totals.of(generation, levels),
             _token_texts=token_texts,
         )
@@ -120,7 +127,7 @@ class Answer:
 
 
 class Answers(list[Answer]):
-    """A list with one `Answer` for each prompt, in the order of the prompts.
+    """A list with `n` answers for each prompt, in the order of the prompts.
 
     Its figures pool the rounds of all the answers, so a long answer weighs more than a short one.
     """

@@ -13,12 +13,14 @@ from eagle.utils.option_files import make_options
 
 T = TypeVar("T")
 TARGET_OPTION_NAMES = {option.name for option in fields(TargetOptions)}
+MAX_ANSWERS_PER_PROMPT = 2**16
+_GENERATE_ONLY_OPTIONS = {"n", "logprobs"}
 _DRAFTER_OPTION_NAMES = {option.name for option in fields(DrafterOptions)}
 
 
 @dataclass(frozen=True)
 class DecodingOptions:
-    """The options of `Model.generate`, `Model.stream` and `Model.engine`."""
+    """The options of `Model.stream` and `Model.engine`, which `Model.generate` has too."""
 
     batch_size: int = 1
     prefill_chunk: int | None = None
@@ -31,6 +33,18 @@ class DecodingOptions:
         check_range(self, "batch_size prefill_chunk", low=1)
 
 
+@dataclass(frozen=True)
+class GenerateOptions(DecodingOptions):
+    """The options of `Model.generate`."""
+
+    n: int = 1
+    logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "n", low=1, high=MAX_ANSWERS_PER_PROMPT)
+
+
 def call_options(
     options_class: type[T], defaults: Mapping[str, Any], keywords: Mapping[str, Any], caller: str
 ) -> T:
@@ -41,6 +55,8 @@ def call_options(
     """
     refuse_target_options(keywords, caller)
     superseded = _superseded_defaults(defaults, keywords)
+    if options_class is not GenerateOptions:
+        superseded |= _GENERATE_ONLY_OPTIONS
     if options_class is ReplayOptions:
         superseded.add("system_prompt")  # The replayed file has its own system prompt.
     values = {**_without(defaults, superseded), **keywords}

@@ -3,6 +3,7 @@
 A `Method` is one way to decode: a choice of drafters, tree and acceptance rule.
 """
 
+import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +14,13 @@ from eagle.api.answers import Answer, Answers
 from eagle.api.keywords import (
     TARGET_OPTION_NAMES,
     DecodingOptions,
+    GenerateOptions,
     call_options,
     refuse_target_options,
     tuning_options,
 )
 from eagle.api.prompts import Prompt, is_raw, tokenize_prompt
+from eagle.backends.devices import device_flag
 from eagle.builder.method import Method, resolved_for
 from eagle.core.records import Generation, Request
 from eagle.drafters.loader import DrafterLoader
@@ -42,7 +45,9 @@ from eagle.evaluation.run.options import EvalOptions
 from eagle.evaluation.tuning.oracle import oracle_with
 from eagle.evaluation.tuning.tune import tune_with
 from eagle.models.answer_reading import TextStream, answer_text
+from eagle.models.live_weights import WeightSource
 from eagle.models.loaded import Models
+from eagle.models.model_object import ModelObjectFiles
 from eagle.options import DraftOptions, SamplingOptions, TargetOptions
 from eagle.train import entry_points
 from eagle.utils.option_files import make_options
@@ -67,13 +72,14 @@ def load(**options: Any) -> "Model":
     answers = model.generate(["Why is the sea salty?"])
     ```
 
+    `base_model_path` may also be a model of transformers, with or without a LoRA adapter. Its
+    weights are copied, onto the device that it is on, and `Model.update_weights` copies them again.
+    `tokenizer` is then its tokenizer or processor. The default is that of the model's own folder.
+
     Loading is silent. To see its stages, call this inside `with eagle.show_progress():`.
     """
-    target_values = {name: options[name] for name in options if name in TARGET_OPTION_NAMES}
-    defaults = {name: options[name] for name in options if name not in TARGET_OPTION_NAMES}
-    draft = make_options(DecodingOptions, defaults, "eagle.load()").draft
-    target = make_options(TargetOptions, target_values, "eagle.load()")
-    model = Model(Models(target), defaults)
+    model, _models = open_model(options)
+    draft = make_options(GenerateOptions, model._defaults, "eagle.load()").draft
 
     drafter_paths = (draft.ea_model_path, draft.drafter_path, draft.adapt)
     if draft.drafter == "auto" and not any(drafter_paths):
@@ -87,6 +93,35 @@ def load(**options: Any) -> "Model":
         # not read the head's files again.
         model._load_weights(tree="chain", levels=1)
     return model
+
+
+def open_model(options: Mapping[str, Any]) -> tuple["Model", Models]:
+    """Check the options of `load`, and open the target. No weights are loaded yet."""
+    defaults = dict(options)
+    tokenizer = defaults.pop("tokenizer", None)
+    target_values = {name: defaults.pop(name) for name in options if name in TARGET_OPTION_NAMES}
+    make_options(GenerateOptions, defaults, "eagle.load()")
+    models = _open_models(target_values, tokenizer)
+    return Model(models, defaults), models
+
+
+def method_of(model: "Model", options: Mapping[str, Any]) -> tuple[Method, DecodingOptions]:
+    """Return the method with which `model` decodes under `options`, and all its settings."""
+    settings = call_options(DecodingOptions, model._defaults, options, "eagle.load()")
+    return model._method(settings.draft, settings.sampling), settings
+
+
+def _open_models(target_values: dict[str, Any], tokenizer: Any) -> Models:
+    source = target_values.get("base_model_path", "")
+    if isinstance(source, str | os.PathLike):
+        require(tokenizer is None, "give `tokenizer` only with a model object as base_model_path")
+        return Models(make_options(TargetOptions, target_values, "eagle.load()"))
+
+    files = ModelObjectFiles(source, tokenizer)
+    values = target_values | {"base_model_path": files.name}
+    if not values.get("device_map"):
+        values.setdefault("device", device_flag(next(source.parameters()).device))
+    return Models(make_options(TargetOptions, values, "eagle.load()"), files=files)
 
 
 class Model:
@@ -125,9 +160,14 @@ class Model:
         - a list of token ids, which is continued without the chat template;
         - for a Whisper target, the `pathlib.Path` of an audio file.
 
-        This method takes the options of `eagle generate`, plus three more. `batch_size` is the
-        number of prompts that are decoded together. `system_prompt` is added to the prompts that
-        have none. `trace_trees` records each round's tree.
+        This method takes the options of `eagle generate`, and also these:
+
+        - `n` is the number of answers to each prompt. They follow each other in the result, and the
+          target reads their prompt only once.
+        - `logprobs=True` fills in `Answer.logprobs`.
+        - `batch_size` is the number of answers that are decoded together. The default is `n`.
+        - `system_prompt` is added to the prompts that have none.
+        - `trace_trees` records each round's tree.
 
         Each answer is sampled independently, even if its prompt is repeated. With a `seed`, the
         answers are reproducible, and a prompt's answers do not depend on the other prompts.
@@ -141,13 +181,16 @@ class Model:
             not isinstance(prompts, str | Mapping | Path),
             "generate() takes a list of prompts; put a single prompt in a list",
         )
-        settings = call_options(DecodingOptions, self._defaults, options, "generate()")
+        settings = call_options(GenerateOptions, self._defaults, options, "generate()")
         method = self._method(settings.draft, settings.sampling)
-        requests = [
-            self._request(method, prompt, settings.system_prompt, label=f"prompt {index}")
-            for index, prompt in enumerate(prompts)
-        ]
-        generations = _new_engine(method, settings, settings.batch_size).generate(requests)
+        requests = []
+        for index, prompt in enumerate(prompts):
+            request = self._request(method, prompt, settings.system_prompt, f"prompt {index}")
+            if settings.logprobs:
+                request = replace(request, logprobs=0, logprobs_follow_temperature=True)
+            requests += [request] * settings.n
+        max_rows = settings.batch_size if self._limits_rows(options) else settings.n
+        generations = _new_engine(method, settings, max_rows).generate(requests)
 
         levels = method.policy.shape.levels if method.policy else 0
         chat = self._models.target.chat if self._models.target.has_tokenizer else None
@@ -180,6 +223,24 @@ class Model:
                     yield piece
 
         return pieces()
+
+    def update_weights(self, source: WeightSource) -> None:
+        """Replace the target's weights in place. Later answers are those of a fresh load of them.
+
+        `source` is a model of transformers, its `state_dict()`, or pairs of a name and a tensor. A
+        model may be wrapped, and may hold a LoRA adapter, which is merged. Nothing in `source` is
+        changed or kept. Weights that are incomplete, have a wrong shape or are not finite raise
+        `EagleError`, and the old weights then stay in use.
+
+        Drafters stay loaded, and nothing is compiled again. An engine that is in the middle of an
+        answer keeps its tokens, and goes on with the new weights.
+
+        ```python
+        optimizer.step()
+        model.update_weights(policy)
+        ```
+        """
+        self._models.update_weights(source)
 
     def evaluate(self, **options: Any) -> Summary:
         """Answer a question set and log every round in an answer file, as `eagle eval` does.
@@ -280,8 +341,7 @@ class Model:
         ```
         """
         settings = call_options(DecodingOptions, self._defaults, options, "engine()")
-        limits_rows = "batch_size" in self._defaults or "batch_size" in options
-        max_rows = settings.batch_size if limits_rows else None
+        max_rows = settings.batch_size if self._limits_rows(options) else None
         return _new_engine(self._method(settings.draft, settings.sampling), settings, max_rows)
 
     def encode(self, prompt: Prompt, system_prompt: str | None = None) -> Sequence[int]:
@@ -325,10 +385,13 @@ class Model:
         placement = self._models.placement
         return f"eagle.Model({self._models.target.name!r}, {placement.device}, {placement.dtype})"
 
+    def _limits_rows(self, options: Mapping[str, Any]) -> bool:
+        return "batch_size" in self._defaults or "batch_size" in options
+
     def _load_weights(self, **options: Any) -> None:
         """Load the target and the drafters now. `options` override the defaults."""
-        settings = call_options(DecodingOptions, self._defaults, options, "eagle.load()")
-        self._method(settings.draft, settings.sampling).load()
+        method, _settings = method_of(self, options)
+        method.load()
 
     def _method(self, draft: DraftOptions, sampling: SamplingOptions) -> Method:
         """Return the method for these options, and keep its drafters loaded from now on.

@@ -115,6 +115,9 @@ class Tracer(Mix, Protocol):
         The program is compiled at the first call with this `key`, and then kept.
         """
 
+    def refresh(self) -> None:
+        """Bring the programs up to date with weights that have been overwritten in place."""
+
     def advance_states(
         self, recurrent: Recurrent, accepted_paths: Tensor, shape: ScanShape
     ) -> None:

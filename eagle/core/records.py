@@ -74,6 +74,8 @@ class Request:
     """
     logprobs: int | None = None
     """If set to n, record the log-probability of each token and of the n likeliest in its place."""
+    logprobs_follow_temperature: bool = False
+    """Whether the answer's log-probabilities are taken after the temperature, as RL needs them."""
     scores_prompt: bool = False
     """Whether to record the log-probabilities of the prompt too. Nothing is drafted then."""
     prepared: Any = field(default=None, repr=False, compare=False)
@@ -179,7 +181,10 @@ class Round:
 
 
 class TokenScore(NamedTuple):
-    """The target's log-probabilities at one position, before any processor or temperature."""
+    """The target's log-probabilities at one position, before any processor or filter.
+
+    They also come before the temperature, unless the request sets `logprobs_follow_temperature`.
+    """
 
     log_probability: float
     """The log-probability of the token that stands at this position."""

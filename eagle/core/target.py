@@ -176,6 +176,10 @@ class Decoder(Protocol):
     """`state_bytes` converted into tokens of cache, because the engine counts memory in tokens."""
     step_downs: Iterable[StepDown] = ()
     """The fast paths that this decoder could not use, each with the reason."""
+    weights_version: int = 0
+    """This counts the updates of the weights. What was cached under another version is stale."""
+    has_mixed_weights: bool = False
+    """Whether an update was interrupted, which leaves some of the old weights beside new ones."""
     picker: Picker | None = None
     """A kernel that chooses tokens from this decoder's logits, if its back end has one."""
 

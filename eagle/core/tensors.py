@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _CACHE_LINE_BYTES = 64
+_ROWS_CHECKED_AT_ONCE = 1024
 
 
 def to_device(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
@@ -89,3 +90,11 @@ def map_tensors(function: Callable[..., Tensor], *values: Any) -> Any:
         fields = (tuple(vars(value).values()) for value in values)
         return type(first)(*map_tensors(function, *fields))  # type: ignore[misc]
     return first
+
+
+def holds_exactly(dtype: torch.dtype, weight: Tensor) -> bool:
+    """Say whether `dtype` holds `weight` as exactly as float32 does."""
+    if dtype in (weight.dtype, torch.float32):
+        return True
+    parts = (part.float() for part in weight.split(_ROWS_CHECKED_AT_ONCE))
+    return all(torch.equal(part.to(dtype).float(), part) for part in parts)

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from eagle.core.step_downs import StepDowns
+from eagle.drafters.following import HeadFollower
 from eagle.drafters.loader import DrafterLoader
 from eagle.drafters.readings import best_reading
 from eagle.drafters.tree_trial import grow_trial_tree
@@ -128,7 +129,8 @@ def open_head(
                 f"--ea-model-path ({error})"
             ) from None
         raise
-    if target.fingerprint and head.target_fingerprint not in (None, target.fingerprint):
+    head.take_mtp_tensors_of(target)
+    if target.fingerprint and head.target_fingerprint not in (None, *target.ancestors):
         logging.getLogger(__name__).warning(
             "%s was trained on other weights than %s: the output stays exact, "
             "but acceptance may be low",
@@ -161,9 +163,9 @@ def has_default_head(target: Target) -> bool:
 
 
 def _is_target_of_bundled_head(target: Target) -> bool:
-    """Return whether `target` has the very weights that the bundled head was trained on."""
+    """Return whether `target` has, or began with, the weights that the bundled head is for."""
     config = read_config(BUNDLED_HEAD / "config.json")
-    return target.fingerprint == config[OWN_KEY]["target_fingerprint"]
+    return config[OWN_KEY]["target_fingerprint"] in target.ancestors
 
 
 def _check_bundled_head_fits(target: Target, *, was_asked_for: bool) -> None:
@@ -223,11 +225,15 @@ def load_head(
     _tree_ops, fallbacks = placement.backend.checked_tree_ops(grow_trial_tree)
     models.drafter_step_downs += fallbacks
     attach_to_target(decoder, drafter, placement)
+    follower = HeadFollower(drafter, stored, models.target)
+    drafter.follower = follower  # `models` refers to it only weakly.
+    models.followers.add(follower)
 
     # `vars` looks only at the head's own class, because `compiles_levels` is not inherited.
     if placement.can_fuse and vars(type(head)).get("compiles_levels"):
         try:
-            drafter.start_compiled = CompiledHead(drafter, placement.backend).start
+            follower.compiled = CompiledHead(drafter, placement.backend)
+            drafter.start_compiled = follower.compiled.start
         except Unsupported as error:
             fallbacks = StepDowns("the head")
             fallbacks.add(without="compiled levels", cause=str(error))

@@ -33,7 +33,7 @@ from eagle.engine.scheduler import Scheduler, SchedulerSettings
 from eagle.engine.stops import Stops
 from eagle.engine.stopwatch import Stopwatch
 from eagle.engine.teaching import Teaching, When
-from eagle.errors import BadImage, EagleError, cause_of, on_out_of_memory
+from eagle.errors import BadImage, EagleError, cause_of, on_out_of_memory, require
 from eagle.logits.processors import Prepared, Processors
 from eagle.options import SamplingParams
 from eagle.utils.terminal import printable
@@ -88,6 +88,7 @@ class Engine:
         self._seeds = SampleSeeds(self.sampling.seed)
         self._unfinished: dict[int, Generation] = {}
         self._last_step_was_prefill = False
+        self._weights_version = self.target.weights_version
         # Successive requests often have the same sampling options, so the last result of
         # `Processors.prepare` is kept for reuse.
         self._last_prepared: Prepared | None = None
@@ -192,6 +193,7 @@ class Engine:
             # `self.cores()` sets the number of CPU threads for this step.
             with self.lock, self.cores(), on_out_of_memory(_LESS_MEMORY):
                 self._drop_aborted_rows()
+                self._follow_weights()
                 # This does nothing unless a drafter was replaced, or a text has grown too long for
                 # the head.
                 self._runner.restart_drafters()
@@ -274,6 +276,21 @@ class Engine:
         if self._aborted_rows:
             self._runner.drop(self._aborted_rows, keep_prefixes=True)
             self._aborted_rows = []
+
+    def _follow_weights(self) -> None:
+        """If the target's weights have been updated, drop all that was computed with the old ones.
+
+        Running requests keep their tokens. They are prefilled again, as if they had been preempted.
+        """
+        require(
+            not self.target.has_mixed_weights,
+            "an update of the target's weights was interrupted; call update_weights again",
+        )
+        if self._weights_version == self.target.weights_version:
+            return
+        self._weights_version = self.target.weights_version
+        self._runner.clear()
+        self.scheduler.preempt(list(self.scheduler.started))
 
     def _run_prefills(self) -> list[Generation] | None:
         """Prefill the requests that can start, and return the answers that got a first token.

@@ -113,6 +113,10 @@ class Graphs:
             return captured.outputs
         return map_tensors(lambda output: output[:rows], captured.outputs)
 
+    def forget(self) -> None:
+        """Capture every graph again at its next use, because weights have moved to new memory."""
+        self._models.clear()
+
     def _add_graph(
         self,
         captured: _Captured,

@@ -12,7 +12,7 @@ from eagle.core.tensors import take
 from eagle.core.tree import Tree
 from eagle.engine.batch import Launched
 from eagle.engine.proposer import Proposer
-from eagle.engine.scoring import Scores, add_scores, top_logprobs_wanted
+from eagle.engine.scoring import Scores, add_scores, tempered, top_logprobs_wanted
 
 
 class LoggedTensors(NamedTuple):
@@ -40,7 +40,7 @@ class LoggedTensors(NamedTuple):
             # `launched.counts` is empty until the host has read the round. In that case the whole
             # padded path is scored.
             width = max(launched.counts, default=path.shape[1])
-            logits = take(launched.output.logits, path[:, :width])
+            logits = tempered(take(launched.output.logits, path[:, :width]), launched.answers)
             token_scores = Scores.of(logits, launched.accepted.emitted[:, :width], top_logprobs)
 
         experts_per_layer = launched.output.experts

@@ -23,7 +23,7 @@ from eagle.engine.prefill import Prefill
 from eagle.engine.proposer import Proposer, Speculation
 from eagle.engine.round_log import LoggedTensors, log_round
 from eagle.engine.scheduler import Admitted
-from eagle.engine.scoring import Scores, add_scores, top_logprobs_wanted
+from eagle.engine.scoring import Scores, add_scores, tempered, top_logprobs_wanted
 from eagle.engine.stops import Stops
 from eagle.engine.stopwatch import Laps, Stopwatch
 from eagle.engine.verifier import Verifier
@@ -231,7 +231,8 @@ class Runner:
             # An answer without any token gets the placeholder 0. Its count is 0, so the
             # placeholder's score is never recorded.
             tokens = padded([answer.tokens[-1:] or [0] for answer in answers], device)
-            scores = HostCopy(Scores.of(prefill.output.logits, tokens, top_logprobs), device).read()
+            logits = tempered(prefill.output.logits, answers)
+            scores = HostCopy(Scores.of(logits, tokens, top_logprobs), device).read()
             for row, (answer, count) in enumerate(zip(answers, counts, strict=True)):
                 add_scores(answer, scores, row, count)
 

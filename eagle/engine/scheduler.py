@@ -133,7 +133,7 @@ class Scheduler:
                     break
 
             admitted.append(candidate)
-            admitted_page_keys.add(self._next_page_key(answer, candidate.num_cached_tokens))
+            admitted_page_keys.add(self._next_page_key(answer, candidate))
             del self.waiting[answer]
             self.started[answer] = None
             if answer in self._suspected_of_error:
@@ -239,15 +239,15 @@ class Scheduler:
             return True
         # Two requests with equal keys have the same text up to the end of the candidate's first
         # uncached page. The key is None if the candidate has no such page to share.
-        page_key = self._next_page_key(candidate.answer, candidate.num_cached_tokens)
+        page_key = self._next_page_key(candidate.answer, candidate)
         if page_key is None:
             return False
         if page_key in admitted_page_keys:
             return True
         if partly_prefilled is None:
             return False
-        # Passing the candidate's count makes both keys cover the same positions.
-        return page_key == self._next_page_key(partly_prefilled, candidate.num_cached_tokens)
+        # Passing the candidate makes both keys cover the same positions.
+        return page_key == self._next_page_key(partly_prefilled, candidate)
 
     def _can_prefill_in_parts(self, answer: Generation) -> bool:
         """Say whether the cache for `answer` can be built in parts, and then join a running batch.
@@ -258,19 +258,23 @@ class Scheduler:
         can_join = self._settings.drafters_join or not answer.request.speculates
         return can_join and self._settings.shares_prefixes
 
-    def _next_page_key(self, answer: Generation, num_cached_tokens: int) -> Hashable:
-        """Return a key made of a request's cached tokens and the next page of its tokens.
+    def _next_page_key(self, answer: Generation, candidate: Admitted) -> Hashable:
+        """Return a key made of a request's tokens, up to a page past what `candidate` has cached.
 
         Two requests with the same key would both compute that page, so one should wait for the
-        other. The key is None if the request cannot reuse a prefix, or if it has no more than a
-        page of uncached tokens.
+        other. That is how the samples of one prompt read it only once. The key is None if waiting
+        gains nothing: if the request cannot reuse a prefix, or if a cached text already holds all
+        of it but the last token, which must always run.
         """
         if answer.request.scores_prompt or not self._can_prefill_in_parts(answer):
             return None
         context = answer.cache_keys
-        end = num_cached_tokens + PAGE
+        known_tokens = candidate.match.common if candidate.match else 0
+        if len(context) <= known_tokens + 1:
+            return None
+        end = candidate.num_cached_tokens + PAGE
         # The scope keeps apart requests that may not share a cache, as when their salts differ.
-        return (cache_scope_of(answer), *context[:end]) if len(context) > end else None
+        return (cache_scope_of(answer), *context[:end])
 
 
 def group_by_length(requests: Sequence[Admitted]) -> Iterator[list[Admitted]]:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from eagle.core.records import Generation, TokenScore
+from eagle.core.sampling import MIN_TEMPERATURE
 from eagle.core.tensors import to_device
 
 
@@ -52,6 +54,20 @@ def top_logprobs_wanted(answers: Sequence[Generation], *, scores_every_answer: b
     if asked:
         return max(asked)
     return 0 if scores_every_answer else None
+
+
+def tempered(logits: Tensor, answers: Sequence[Generation]) -> Tensor:
+    """Divide each row of `logits` [rows, positions, vocab] by the temperature of its scores."""
+    temperatures = []
+    for answer in answers:
+        request = answer.request
+        is_tempered = request.logprobs_follow_temperature and request.sampling.temperature > 0
+        temperatures.append(
+            max(request.sampling.temperature, MIN_TEMPERATURE) if is_tempered else 1
+        )
+    if all(temperature == 1 for temperature in temperatures):
+        return logits
+    return logits.float() / to_device(temperatures, logits.device, torch.float32)[:, None, None]
 
 
 def add_scores(answer: Generation, scores: Scores, row: int, count: int) -> None:

@@ -1,9 +1,10 @@
 """Give finished answers to the learners, which train drafters, and decide when they may train.
 
-An engine that works through a list of questions learns between two answers. An engine that waits
-for people, such as a server's, learns on a second thread whenever it has no request. That thread
-must pass a gate before each of torch's operators, and an arriving request closes the gate. So a
-request waits for one operator at most.
+An engine that works through a list of questions learns between two answers. One that writes an RL
+step's rollouts learns when the whole batch has ended. An engine that waits for people, such as a
+server's, learns on a second thread whenever it has no request. That thread must pass a gate before
+each of torch's operators, and an arriving request closes the gate. So a request waits for one
+operator at most.
 
 The thread keeps the process's normal priority. At a lower priority, the thread would get no time at
 all on a machine where anything else runs.
@@ -23,7 +24,7 @@ from eagle.core.learning import Learner
 from eagle.core.records import Generation
 from eagle.errors import cause_of
 
-When = Literal["never", "between_answers", "while_idle"]
+When = Literal["never", "between_answers", "between_batches", "while_idle"]
 
 
 class Teaching:
@@ -53,7 +54,10 @@ class Teaching:
             for answer in ended:
                 answer.features = None
 
-        if self._when == "between_answers" and self._learners and finished:
+        may_learn_now = self._when == "between_answers" or (
+            self._when == "between_batches" and is_idle
+        )
+        if may_learn_now and self._learners and finished:
             self._learn()
             finished[-1].learning_time = time.perf_counter() - start_time
         elif self._when == "while_idle" and is_idle:

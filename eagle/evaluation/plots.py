@@ -25,6 +25,7 @@ from eagle.evaluation.report.plots import (
 from eagle.evaluation.report.token_plots import (
     by_context,
     by_position,
+    by_step,
     calibration,
     over_time,
     rejected_tokens,
@@ -37,6 +38,7 @@ __all__ = [
     "by_context",
     "by_group",
     "by_position",
+    "by_step",
     "calibration",
     "draft_endings",
     "heat_map",

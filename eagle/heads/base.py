@@ -305,7 +305,8 @@ class Head(nn.Module, ABC):
     def read_embeddings(self, embed: Layer) -> None:
         """Look up the embeddings of tokens that the head adds to its input, such as a mask token.
 
-        This hook runs before training or drafting. `embed` maps ids to the target's embeddings.
+        This hook runs before training or drafting, and again after each update of the target's
+        weights. `embed` maps ids to the target's embeddings.
         """
 
     # The optional parts of training.
@@ -509,6 +510,8 @@ class HeadDrafter(Drafter):
     """The memory from which a built-in head's key-value cache takes its pages."""
     start_compiled: Callable[[int], Drafting] | None = None
     """If the head's levels are compiled, this starts a batch of some rows that runs them."""
+    follower: object = None
+    """The object that renews what the head took from its target, after that has been updated."""
 
     def __post_init__(self) -> None:
         draft_token_ids = self.ids

@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eagle.backends.interface import Backend, CompiledProgram
+from eagle.backends.interface import Backend, CompiledProgram, Tracer
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.picking import BestTokens, RankingNoise
 from eagle.core.tensors import last_of
@@ -62,6 +62,7 @@ class CompiledHead:
         feature_width = (len(drafter.taps) + 1) * config.target_hidden_size
         self.levels: list[_Level] = []
         self.state_widths: list[int] = []
+        self._tracers: list[Tracer] = []
         for level in range(distinct_levels):
             self._compile(backend, level, self.state_widths[-1] if level else feature_width)
 
@@ -72,6 +73,11 @@ class CompiledHead:
         store = drafter.pages.store()
         cache = KVCache(self._attention_layers, rows, store, drafter.like, drafter.attention)
         return CompiledDrafting(self, cache)
+
+    def refresh(self) -> None:
+        """Bring the levels up to date with weights that have been overwritten in place."""
+        for tracer in self._tracers:
+            tracer.refresh()
 
     def _compile(self, backend: Backend, level: int, input_width: int) -> None:
         """Trace one node's pass through a level, and append the level's programs to `levels`."""
@@ -94,6 +100,7 @@ class CompiledHead:
             to_state=tracer.compile("to state", source, lambda: [state]),
             from_state=tracer.compile("from state", state, lambda: [state, picks, logits]),
         )
+        self._tracers.append(tracer)
         self.levels.append(programs)
         self.state_widths.append(state.shape[-1])
 

@@ -34,8 +34,10 @@ from eagle.heads.files import EMBEDDINGS, MEMBERS, OFFSETS, OWN_KEY, Fields, Hea
 from eagle.heads.kind import HeadKind
 from eagle.heads.layouts.base import Folder, Layout
 from eagle.heads.layouts.table import read_layout
+from eagle.heads.mtp.tensors import mtp_tensors
 from eagle.models.frozen import load_frozen
 from eagle.models.placement import Placement
+from eagle.models.target import Target
 from eagle.nn.architecture import Architecture, config_digest
 from eagle.nn.checkpoint import Checkpoint
 from eagle.nn.hub import locate
@@ -199,6 +201,20 @@ class StoredHead:
         return head
 
     # Reading the weights.
+
+    def take_mtp_tensors_of(self, target: Target) -> bool:
+        """If this is the target's own MTP head, read it from the target's last update from now on.
+
+        Return whether it is, and whether an update has brought any tensors of it.
+        """
+        updated_tensors = target.updated_mtp_tensors
+        if updated_tensors is None or self._folder != target.weights_folder:
+            return False
+        tensors = mtp_tensors(read_config(self._folder / "config.json"), updated_tensors)
+        assert tensors is not None
+        self._checkpoint = tensors
+        vars(self).pop("identity", None)  # The cached hashes are those of the earlier tensors.
+        return True
 
     def load(self, placement: Placement) -> Head:
         """Return the head's `nn.Module` with its weights, frozen and ready to draft."""

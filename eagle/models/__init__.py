@@ -10,4 +10,7 @@ end's optimized kernels. The layers that it runs are a `Network`: either this pa
 (`llama.py`), or transformers' own modules (`hf/network.py`). `--backend fast|transformers` chooses
 between those two. `hf/` also has slower decoders for the models that the `TunedDecoder` cannot run,
 and a decoder for encoder-decoder models.
+
+A target's weights can also come from a model in memory, and can be updated while it is loaded.
+`live_weights.py` reads them, `updating.py` checks them, and `refill.py` writes them in place.
 """

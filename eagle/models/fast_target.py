@@ -1,24 +1,30 @@
 """A target that this package's own Llama layers run."""
 
+from functools import cached_property
+from typing import Any
+
 from torch import Tensor
 
 from eagle.errors import on_out_of_memory
+from eagle.models.causal_target import CausalTarget
 from eagle.models.decoder import OutputLayer
 from eagle.models.files import TargetFiles
 from eagle.models.frozen import load_frozen
 from eagle.models.llama import LlamaNetwork
 from eagle.models.placement import Placement
-from eagle.models.stored import LESS_MEMORY, PromptOptions, StoredTarget
+from eagle.models.refill import refill
+from eagle.models.stored import LESS_MEMORY, PromptOptions
 from eagle.models.target import GetDecoder
 from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import parse_architecture
+from eagle.nn.memory_checkpoint import MemoryCheckpoint
 from eagle.nn.weights import check_shapes, stored_shapes, without_weights
 
 _EMBEDDINGS = "embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
 
 
-class FastTarget(StoredTarget):
+class FastTarget(CausalTarget):
     """A Llama, Mistral, Qwen2 or Qwen3 model.
 
     It can read individual tensors straight from the checkpoint. So a head can get the embeddings
@@ -38,7 +44,7 @@ class FastTarget(StoredTarget):
         if files.lora:
             files.lora.check_fit([*expected, _LM_HEAD])
 
-    def load(self, placement: Placement) -> TunedDecoder:
+    def _load(self, placement: Placement) -> TunedDecoder:
         with on_out_of_memory(LESS_MEMORY):
             network = self._empty_network()
             # Under --quantize int4, the output layer is quantized only to int8.
@@ -55,6 +61,26 @@ class FastTarget(StoredTarget):
 
     def layer_weight(self, layer: int, module: str) -> Tensor:
         return self._read(f"layers.{layer}.{module}.weight")
+
+    def _refill(self, weights: MemoryCheckpoint, decoder: Any) -> bool:
+        def new_tensor(name: str) -> Tensor:
+            return weights.borrow(self._stored_name(name))
+
+        network = decoder.network
+        has_moved = refill(network, self._blueprint, new_tensor, network.like)
+        network.refresh()
+        return has_moved
+
+    def _tensors_to_keep(self, weights: MemoryCheckpoint, decoder: Any) -> dict[str, Tensor]:
+        """Keep the embeddings and the output layer, which heads read as plain tensors."""
+        embeddings_name = _transformers_name(_EMBEDDINGS)
+        table = decoder.network.embed_tokens.weight
+        is_tied = weights.original_of(self._stored_name(_LM_HEAD)) == embeddings_name
+        return {embeddings_name: table, _LM_HEAD: table if is_tied else weights.read(_LM_HEAD)}
+
+    @cached_property
+    def _blueprint(self) -> LlamaNetwork:
+        return self._empty_network()
 
     def _empty_network(self) -> LlamaNetwork:
         with without_weights():

@@ -20,6 +20,7 @@ from eagle.models.lora import Lora
 from eagle.nn.architecture import config_digest, quantization_of, text_fields
 from eagle.nn.checkpoint import ADAPTER_CONFIG, Checkpoint, weight_files
 from eagle.nn.hub import locate
+from eagle.nn.memory_checkpoint import MemoryCheckpoint
 from eagle.text.image_processor import PROCESSOR_FILES
 from eagle.utils.records import read_config
 
@@ -33,6 +34,11 @@ class TargetFiles:
     any other model the two folders are the same.
     """
 
+    origin: "TargetFiles | None" = None
+    """For a model object, the files that transformers loaded it from, if they can be read."""
+    weights_in_memory: MemoryCheckpoint | None = None
+    """The weights of a model object or of an update, which take the place of those in `base`."""
+
     def __init__(self, name: str, only: Callable[[str], bool] | None = None) -> None:
         """Find or download the files.
 
@@ -45,7 +51,7 @@ class TargetFiles:
         self.step_downs = StepDowns(name)
 
         is_adapter = (self.folder / ADAPTER_CONFIG).exists()
-        self.lora = Lora(self.folder, name) if is_adapter else None
+        self.lora = Lora.read(self.folder, name) if is_adapter else None
         self.base = self._find_base(only)
         self.config = read_config(self.base / "config.json")
         self.generation_config = self._read_generation_config()
@@ -62,8 +68,23 @@ class TargetFiles:
         if self.lora and self.lora.changes_embeddings:
             self._fit_embeddings(self.lora)
 
-    @cached_property
+    @property
     def checkpoint(self) -> Checkpoint:
+        """The weights, before any adapter is merged into them."""
+        return self.weights_in_memory or self._stored_checkpoint
+
+    def use_weights(self, weights: MemoryCheckpoint) -> None:
+        """Let `weights` stand for the model from now on. They include any adapter's changes."""
+        self.weights_in_memory = weights
+        self.lora = None
+
+    @property
+    def weights_folder(self) -> Path | None:
+        """The folder of the whole checkpoint that the weights first came from, if there is one."""
+        return self.base
+
+    @cached_property
+    def _stored_checkpoint(self) -> Checkpoint:
         """The base's weights, with rows for any tokens that an adapter added."""
         if self.lora and self.resized_vocab_size:
             return self.lora.resize(self._base_checkpoint)
@@ -93,10 +114,14 @@ class TargetFiles:
 
     def fingerprint(self) -> str:
         """Return a quick hash, of a sample of the base's weights and of any adapter."""
+        if self.weights_in_memory:
+            return self.weights_in_memory.fingerprint()
         return self._with_adapter(self._base_checkpoint.fingerprint())
 
     def digest(self) -> str:
         """Return a hash of all the base's weights and of any adapter."""
+        if self.weights_in_memory:
+            return self.weights_in_memory.digest()
         return self._with_adapter(self._base_checkpoint.digest())
 
     @cached_property

@@ -71,7 +71,7 @@ def load_frozen(
     if pack and placement.can_fuse:
         for module in model.modules():
             if isinstance(module, LayerStack):
-                _fuse(module, placement.backend)
+                module.fused = _TracedStack(module, placement.backend)
 
 
 def _fill(
@@ -116,19 +116,22 @@ def _read_joined(
     return tensor
 
 
-def _fuse(stack: LayerStack, backend: Backend) -> None:
-    """Trace one token's pass through `stack`, and set `stack.fused` to run the compiled trace."""
-    tracer = backend.new_tracer(AttentionLayers.of(stack.shape))
-    source = torch.zeros(1, 1, stack.shape.hidden_size)
-    with tracer.recording(source):
-        states = stack.tapped_states(source, tracer, range(len(stack)))
+class _TracedStack:
+    """The `FusedStack` that runs a compiled trace of one token's pass through `stack`."""
 
-    def run_fused(hidden: Tensor, attention: CachedAttention, taps: Sequence[int]) -> Tensor:
+    def __init__(self, stack: LayerStack, backend: Backend) -> None:
+        self._tracer = backend.new_tracer(AttentionLayers.of(stack.shape))
+        self._source = torch.zeros(1, 1, stack.shape.hidden_size)
+        with self._tracer.recording(self._source):
+            self._states = stack.tapped_states(self._source, self._tracer, range(len(stack)))
+
+    def __call__(self, hidden: Tensor, attend: CachedAttention, taps: Sequence[int]) -> Tensor:
         def results() -> list[Tensor]:
-            return [states[tap] for tap in taps] + [states[-1]]
+            return [self._states[tap] for tap in taps] + [self._states[-1]]
 
         # `taps` lists the layers whose inputs are returned. A separate program is compiled for each
         # such list, at its first use.
-        return tracer.compile(tuple(taps), source, results).run_over(hidden, attention)
+        return self._tracer.compile(tuple(taps), self._source, results).run_over(hidden, attend)
 
-    stack.fused = run_fused
+    def refresh(self) -> None:
+        self._tracer.refresh()

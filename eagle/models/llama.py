@@ -9,7 +9,7 @@ from eagle.nn.architecture import Architecture
 from eagle.nn.cache import AttentionLayers
 from eagle.nn.elementwise import ElementwiseOps, use_ops
 from eagle.nn.layer import Attend
-from eagle.nn.stack import FusedStack, LayerStack
+from eagle.nn.stack import FusedStack, LayerStack, refresh_fused_stacks
 from eagle.nn.weights import NarrowEmbedding
 
 
@@ -73,6 +73,9 @@ class LlamaNetwork(nn.Module, Network):
 
     def logits(self, features: Tensor) -> Tensor:
         return self.lm_head(features[..., -self.hidden_size :])
+
+    def refresh(self) -> None:
+        refresh_fused_stacks(self)
 
     def use_ops(self, ops: ElementwiseOps) -> None:
         use_ops(self, ops)

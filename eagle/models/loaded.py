@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -26,11 +26,14 @@ from eagle.logits.processors import Processors
 from eagle.migrations import began_with_raw_logits
 from eagle.models.answer_rules import AnswerRules
 from eagle.models.decoder import LoadedDecoder, OutputLayer
+from eagle.models.files import TargetFiles
 from eagle.models.generation_config import warn_of_unapplied
+from eagle.models.live_weights import WeightSource, weights_of
 from eagle.models.opening import open_target
 from eagle.models.placement import Placement, place
 from eagle.models.pool_size import size_pool
 from eagle.models.target import Target
+from eagle.nn.linear import PackedLinear
 from eagle.options import Precision, SamplingOptions, TargetOptions
 from eagle.text.chat_templates import given_template
 from eagle.tree.auto.costs import Costs
@@ -39,6 +42,13 @@ from eagle.utils.progress import stage
 from eagle.version import __version__
 
 _log = logging.getLogger(__name__)
+
+
+class Follower(Protocol):
+    """Something that holds values which were derived from the target's weights."""
+
+    def follow_target(self) -> None:
+        """Derive those values again, because the weights have just been updated."""
 
 
 class Models:
@@ -56,8 +66,9 @@ class Models:
         fallback_template: str | None = None,
         target: Target | None = None,
         only: Callable[[str], bool] | None = None,
+        files: TargetFiles | None = None,
     ) -> None:
-        """Open the target that `options` name, unless a `target` is given.
+        """Open the target that `options` name, unless a `target` or its `files` are given.
 
         `fallback_template` is the chat template to use if the model has none. Give `only` if the
         model's layers will run elsewhere. It takes a tensor's name, and says whether that tensor is
@@ -69,7 +80,7 @@ class Models:
         self.cores = Cores(options.threads)
 
         if target is None:
-            target = open_target(options, template, fallback_template, only)
+            target = open_target(options, template, fallback_template, only, files)
         self.target = target
         warn_of_unapplied(target.generation_config, target.name)
         self.placement = place(options, lambda: self.target.stored_dtype, is_tuned=target.is_tuned)
@@ -89,6 +100,9 @@ class Models:
         # This holds the bytes that each drafter's cache takes for one token.
         self._drafter_caches = WeakKeyDictionary[ModelPages, int]()
         self._answer_rules = AnswerRules(target)
+        # These are the drafters' copies of the output layer, each with the tokens that it scores.
+        self._output_layer_copies = WeakKeyDictionary[PackedLinear, Tensor | None]()
+        self.followers = WeakSet[Follower]()
 
     # The target and how it runs
 
@@ -146,6 +160,38 @@ class Models:
         )
         folder = cache_folder() / "costs" if self.target.fingerprint else None
         return Costs(repr(setting), folder)
+
+    # Weights that change
+
+    @torch.inference_mode()
+    def update_weights(self, source: WeightSource) -> None:
+        """Replace the target's weights in place, and all that has been derived from them.
+
+        If `source` is refused, nothing has changed. See `Model.update_weights`.
+        """
+        with self.lock:
+            decoder = self.decoder
+            weights = weights_of(source, "the update")
+            self.target.check_update(weights, decoder, self.placement.dtype)
+
+            # Each engine sees the new version at its next step, and drops what it has cached.
+            decoder.weights_version += 1
+            decoder.has_mixed_weights = True  # This stays set if the writing is interrupted.
+            has_moved = self.target.write_update(weights, decoder)
+            if self._output_layer_copies:
+                lm_head = self.lm_head()
+                for layer, ids in self._output_layer_copies.items():
+                    rows = lm_head if ids is None else lm_head[ids]
+                    layer.refill(rows.to(decoder.device), bias=None)
+            for follower in list(self.followers):
+                follower.follow_target()
+            decoder.has_mixed_weights = False
+
+            if has_moved:
+                # The weights have a wider type now, so a step takes longer than was measured.
+                self.costs.forget()
+                if self.graphs:
+                    self.graphs.forget()
 
     # What a run records
 
@@ -257,10 +303,12 @@ class Models:
         if scores_all_tokens and placement.precision in ("none", self.placement.precision):
             return self.decoder.logits
 
-        weight = self.lm_head()
-        if not scores_all_tokens:
-            weight = weight[ids]
+        scored_ids = None if scores_all_tokens else ids
+        weight = self.lm_head() if scored_ids is None else self.lm_head()[scored_ids]
         weight = weight.to(placement.device)
         if precision is None:
-            return placement.backend.pack_rounded(weight.to(placement.dtype))
-        return placement.pack(weight, bias=None)
+            layer = placement.backend.pack_rounded(weight.to(placement.dtype))
+        else:
+            layer = placement.pack(weight, bias=None)
+        self._output_layer_copies[layer] = scored_ids
+        return layer

@@ -14,6 +14,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,15 +49,14 @@ _EMBEDDINGS = re.compile(r"(.*\.)?(embed_tokens|embed_in|embeddings|word_embeddi
 
 
 class Lora:
-    """A LoRA adapter in a folder. `name` identifies it in error messages."""
+    """A LoRA adapter, with its `config` as PEFT saves it. Error messages call it `name`."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder = folder
+    def __init__(self, config: dict[str, Any], checkpoint: Checkpoint, name: str) -> None:
         self._name = name
-        self.config = read_config(folder / ADAPTER_CONFIG)
+        self.config = config
         self._refuse_other_methods()
         self._check_trained_tokens()
-        self.checkpoint = Checkpoint(folder, ADAPTER_WEIGHTS)
+        self.checkpoint = checkpoint
 
         # self._parts[tensor's name in the base][part] is that part's name in the adapter's file.
         self._parts: dict[str, dict[str, str]] = defaultdict(dict)
@@ -66,6 +66,12 @@ class Lora:
             if not _DUPLICATE_OR_ORIGINAL.search(stored_name):
                 base_name, part = _base_name_and_part(stored_name)
                 self._parts[base_name][part] = stored_name
+
+    @staticmethod
+    def read(folder: Path, name: str) -> "Lora":
+        """Open the adapter in `folder`."""
+        config = read_config(folder / ADAPTER_CONFIG)
+        return Lora(config, Checkpoint(folder, ADAPTER_WEIGHTS), name)
 
     @property
     def base(self) -> str:

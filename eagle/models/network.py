@@ -108,6 +108,10 @@ class Network:
         """See `LoadedDecoder.output_layer`."""
         raise NotImplementedError
 
+    def refresh(self) -> None:
+        """Bring a compiled forward pass up to date with weights that have been overwritten."""
+        raise NotImplementedError
+
     def use_ops(self, ops: ElementwiseOps) -> None:
         """Make the layers use `ops`. A network without `has_elementwise_ops` ignores this."""
 

@@ -21,8 +21,9 @@ def open_target(
     template: str | None = None,
     fallback_template: str | None = None,
     only: Callable[[str], bool] | None = None,
+    files: TargetFiles | None = None,
 ) -> StoredTarget:
-    """Open the model that `options` name, downloading it if necessary.
+    """Open the model in `files`, or else the one that `options` name, which may be downloaded.
 
     `template` replaces the model's chat template. `fallback_template` is used if the model has
     none. Give `only` if the model's layers will run elsewhere. A tensor then needs to be on this
@@ -30,7 +31,8 @@ def open_target(
     """
     name = options.base_model_path
     implementation = options.wanted_backend
-    files = TargetFiles(name, only)
+    if files is None:
+        files = TargetFiles(name, only)
     processor_options = json_object(options.processor_kwargs, "processor_kwargs")
     prompt_options = PromptOptions(template, fallback_template, processor_options)
 

@@ -63,7 +63,7 @@ class OuterTarget(StoredTarget):
         return _OuterDecoder(self, placement)
 
     @property
-    def weights_folder(self) -> Path | None:  # type: ignore[override]
+    def weights_folder(self) -> Path | None:
         return self.files.base if self.has_weights else None
 
     @cached_property

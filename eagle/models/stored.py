@@ -48,8 +48,8 @@ class StoredTarget(Target):
         return self.files.folder
 
     @property
-    def weights_folder(self) -> Path:
-        return self.files.base
+    def weights_folder(self) -> Path | None:
+        return self.files.weights_folder
 
     @property
     def is_adapter(self) -> bool:

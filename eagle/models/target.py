@@ -15,6 +15,8 @@ from eagle.models.decoder import LoadedDecoder, OutputLayer
 from eagle.models.description import Description, head_architecture
 from eagle.models.placement import Placement
 from eagle.nn.architecture import Architecture
+from eagle.nn.checkpoint import Checkpoint
+from eagle.nn.memory_checkpoint import MemoryCheckpoint
 from eagle.text.chat import Chat
 from eagle.text.image_processor import ImageProcessor
 from eagle.text.token_prompt import TokenPrompt
@@ -121,6 +123,34 @@ class Target(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """A quick hash of the weights, which a head records. It is empty if they have no files."""
+
+    @property
+    def ancestors(self) -> frozenset[str]:
+        """The fingerprints of these weights, and of those that they were loaded or trained from.
+
+        A head that was made for any of those suits this target too.
+        """
+        return frozenset([self.fingerprint])
+
+    @property
+    def is_in_training(self) -> bool:
+        """Whether the weights came from memory, and so are expected to change."""
+        return False
+
+    @property
+    def updated_mtp_tensors(self) -> Checkpoint | None:
+        """The tensors of an MTP head that an update has brought, in place of the stored ones."""
+        return None
+
+    def check_update(
+        self, weights: MemoryCheckpoint, decoder: LoadedDecoder, dtype: torch.dtype
+    ) -> None:
+        """Refuse `weights` unless they can replace the weights that `decoder` runs in `dtype`."""
+        raise EagleError(f"the weights of {self.name} cannot be updated; only a causal model's can")
+
+    def write_update(self, weights: MemoryCheckpoint, decoder: LoadedDecoder) -> bool:
+        """Write checked `weights` into `decoder`. Return whether any moved to new memory."""
+        raise NotImplementedError
 
     @property
     @abstractmethod

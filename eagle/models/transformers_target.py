@@ -9,7 +9,11 @@ pass of the packed model into one compiled program.
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from eagle.errors import Unsupported, on_out_of_memory, require
+from eagle.models.causal_target import CausalTarget
 from eagle.models.decoder import LoadedDecoder
 from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import describe_files, stated_rope
@@ -17,13 +21,16 @@ from eagle.models.hf.image_prefill import ImagePrefill
 from eagle.models.hf.network import HfNetwork
 from eagle.models.hf.packing import load_packed
 from eagle.models.hf.probe import probed_decoder
+from eagle.models.hf.unsharded import unsharded
 from eagle.models.hf.vision import takes_encoded_images
 from eagle.models.placement import Placement
-from eagle.models.stored import LESS_MEMORY, PromptOptions, StoredTarget
+from eagle.models.refill import refill
+from eagle.models.stored import LESS_MEMORY, PromptOptions
 from eagle.models.tuned_decoder import TunedDecoder
+from eagle.nn.memory_checkpoint import MemoryCheckpoint
 
 
-class TransformersTarget(StoredTarget):
+class TransformersTarget(CausalTarget):
     """Any causal language model that transformers knows. `load` picks its fastest decoder."""
 
     is_probed = True  # Only a test of the loaded model shows whether it can verify trees or chains.
@@ -37,8 +44,8 @@ class TransformersTarget(StoredTarget):
         rope = stated_rope(self.files)
         return rope if rope else super().rope_parameters
 
-    def load(self, placement: Placement) -> LoadedDecoder:
-        with on_out_of_memory(LESS_MEMORY):
+    def _load(self, placement: Placement) -> LoadedDecoder:
+        with on_out_of_memory(LESS_MEMORY), unsharded():
             # Packing is a step towards fusing, so a model that cannot be fused stays unpacked.
             if placement.can_fuse:
                 decoder = self._load_fused(placement)
@@ -57,6 +64,46 @@ class TransformersTarget(StoredTarget):
                     f"{self.name} runs on transformers' cache, so --cache-dtype cannot change it",
                 )
             return decoder
+
+    def check_update(self, weights: MemoryCheckpoint, decoder: Any, dtype: torch.dtype) -> None:
+        tensors = decoder.model.state_dict(keep_vars=True)
+        require(
+            not any(tensor.is_meta for tensor in tensors.values()),
+            f"--device-map has offloaded layers of {self.name}, so they cannot be updated",
+        )
+        super().check_update(weights, decoder, dtype)
+
+        # Unless the layers are packed, tied tensors lie in one place, which cannot hold two values.
+        for name, shared_name in self._expected.tied_to.items():
+            if name in tensors and tensors[name] is tensors.get(shared_name):
+                stored_name = self._expected.stored_name(name, weights)
+                require(
+                    weights.original_of(stored_name) == shared_name
+                    or torch.equal(weights.borrow(name), weights.borrow(shared_name)),
+                    f"{self.name} ties {name} to {shared_name}, but they differ in {weights.name}; "
+                    "load the model again",
+                )
+
+    def _refill(self, weights: MemoryCheckpoint, decoder: Any) -> bool:
+        expected = self._expected
+
+        def new_tensor(name: str) -> Tensor | None:
+            if name not in expected.shapes:
+                return None
+            return weights.borrow(expected.stored_name(name, weights))
+
+        is_tuned = isinstance(decoder, TunedDecoder)
+        hf = decoder.network.hf if is_tuned else decoder.hf
+        like = torch.empty(0, device=hf.device, dtype=hf.model.dtype)
+        has_moved = refill(hf.model, expected.blueprint, new_tensor, like)
+
+        output_path = next(
+            path for path, module in hf.model.named_modules() if module is hf.output_module
+        )
+        hf.follow_output_weight(new_tensor(f"{output_path}.weight"))
+        if is_tuned:
+            decoder.network.refresh()
+        return has_moved
 
     def _connect_images(self, decoder: TunedDecoder, placement: Placement) -> None:
         """Let the decoder read images, if the model has a processor and an encoder for them."""

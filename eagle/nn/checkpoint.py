@@ -35,7 +35,7 @@ _MEDUSA_PICKLE = "medusa_lm_head.pt"
 _MEDUSA_SAFETENSORS = "medusa_lm_head.safetensors"
 _HASHED_AT_ONCE = 2**22  # Hashing converts this many numbers to float32 at a time.
 _QUICK_TO_HASH = 2**26  # A checkpoint's hash is cached on disk only above this many bytes.
-_HASH_LENGTH = 16  # A hash is cut to this many hexadecimal digits.
+HASH_LENGTH = 16  # A hash is cut to this many hexadecimal digits.
 # At most this many shards stay open. A model may have hundreds, and a process may open only a
 # limited number of files.
 _OPEN_SHARDS = 16
@@ -179,24 +179,19 @@ class Checkpoint:
         hasher = hashlib.sha256(self._digest.encode())
         for tensor in others:
             hasher.update(tensor.float().numpy().tobytes())
-        return hasher.hexdigest()[:_HASH_LENGTH]
+        return hasher.hexdigest()[:HASH_LENGTH]
 
     @cached_property
     def _fingerprint(self) -> str:
-        """A hash of only each tensor's first row, which is quick and still tells models apart."""
-        hasher = hashlib.sha256()
-        for name in sorted(self.shapes):
-            first_row = self.read(name, rows=1)
-            hasher.update(name.encode())
-            hasher.update(first_row.float().numpy().tobytes())
-        return hasher.hexdigest()[:_HASH_LENGTH]
+        return fingerprint_of((name, self.read(name, rows=1)) for name in sorted(self.shapes))
 
     @cached_property
     def _digest(self) -> str:
         """The hash of all the weights. A large model takes long, so its hash is cached on disk."""
         self.require_unchanged()
         files = sorted(set(self._files.values()))
-        if sum(file.stat().st_size for file in files) <= _QUICK_TO_HASH:
+        is_in_memory = not self._stamps
+        if is_in_memory or sum(file.stat().st_size for file in files) <= _QUICK_TO_HASH:
             return self._hash_all_weights()
 
         stamps = []
@@ -213,7 +208,7 @@ class Checkpoint:
             hasher.update(name.encode())
             for part in self.read(name).flatten().split(_HASHED_AT_ONCE):
                 hasher.update(part.float().numpy().data)
-        return hasher.hexdigest()[:_HASH_LENGTH]
+        return hasher.hexdigest()[:HASH_LENGTH]
 
     def _require_unchanged(self, file: Path) -> None:
         if Stamp.of(file) != self._stamps[file]:
@@ -251,6 +246,15 @@ class CheckpointView(Checkpoint):
         # The stamps are the files' sizes and times at opening, by which a rewrite is noticed.
         self._stamps = stored._stamps
         self._files = {name: stored._files[source] for name, source in sources.items()}
+
+
+def fingerprint_of(first_rows: Iterable[tuple[str, Tensor]]) -> str:
+    """Hash each tensor's name and first row, which is quick and still tells models apart."""
+    hasher = hashlib.sha256()
+    for name, first_row in first_rows:
+        hasher.update(name.encode())
+        hasher.update(first_row.float().numpy().tobytes())
+    return hasher.hexdigest()[:HASH_LENGTH]
 
 
 def _open_shard(path: Path, backend: str) -> Any:

@@ -2,11 +2,20 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from typing import Protocol
 
 from torch import Tensor, nn
 
-# A `Product` maps inputs [..., in_features] to `inputs @ weight.T + bias`.
-Product = Callable[[Tensor], Tensor]
+
+class Product(Protocol):
+    """A matrix and a bias, in the form that one kernel reads."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Map `inputs` [..., in_features] to `inputs @ weight.T + bias`."""
+
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        """See `PackedLinear.refill`."""
+
 
 # A tracer cannot see a packed layer's kernel, which bypasses torch. So it sets this variable to a
 # function that each packed layer calls with its product, its inputs and its result.
@@ -42,6 +51,14 @@ class PackedLinear(nn.Module):
         if observer := product_observer.get():
             observer(self.product, inputs, result)
         return result
+
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        """Overwrite the weights with others of the same shape, on the same device and in any type.
+
+        The layer then computes exactly what a newly packed one would. Return whether the weights
+        had to move to new memory, because their old type could not hold them.
+        """
+        return self.product.refill(weight, bias)
 
 
 def kernels_in(model: nn.Module) -> list[str]:

@@ -1,6 +1,7 @@
 """The decoder layers of a Llama-style model, run in order."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,14 @@ from eagle.nn.elementwise import PLAIN_OPS
 from eagle.nn.layer import Attend, DecoderLayer
 from eagle.nn.rope import Rope
 
-# A `FusedStack` computes what `LayerStack.forward` does, as one compiled program.
-FusedStack = Callable[[Tensor, CachedAttention, Sequence[int]], Tensor]
+
+class FusedStack(Protocol):
+    """Computes what `LayerStack.forward` does, as one compiled program."""
+
+    def __call__(self, hidden: Tensor, attend: CachedAttention, taps: Sequence[int]) -> Tensor: ...
+
+    def refresh(self) -> None:
+        """Bring the program up to date with weights that have been overwritten."""
 
 
 class LayerStack(nn.ModuleList):
@@ -67,3 +74,10 @@ class LayerStack(nn.ModuleList):
         output = hidden if update is None else hidden + update
         states.append(self._last_norm(output))
         return states
+
+
+def refresh_fused_stacks(model: nn.Module) -> None:
+    """Bring the compiled programs of a model's stacks up to date with their weights."""
+    for module in model.modules():
+        if isinstance(module, LayerStack) and module.fused:
+            module.fused.refresh()

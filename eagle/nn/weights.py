@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from eagle.errors import EagleError, some_of
+from eagle.errors import require, some_of
 from eagle.nn.linear import FusedLinear
 
 Shapes = dict[str, tuple[int, ...]]  # The shape of each tensor, by its name in a checkpoint.
@@ -100,6 +100,12 @@ def float32_tensors(model: nn.Module) -> set[str]:
 
 def check_shapes(expected: Shapes, stored: Shapes, source: object) -> None:
     """Raise an error that names every kind of difference, unless `stored` equals `expected`."""
+    faults = shape_faults(expected, stored)
+    require(not faults, f"{source} does not match its config.json; {faults}")
+
+
+def shape_faults(expected: Shapes, stored: Shapes) -> str:
+    """Describe every kind of difference between two sets of tensors. No difference gives ""."""
     missing = expected.keys() - stored.keys()
     unexpected = stored.keys() - expected.keys()
     misshapen = [
@@ -115,5 +121,4 @@ def check_shapes(expected: Shapes, stored: Shapes, source: object) -> None:
         faults.append(f"unexpected tensors: {some_of(unexpected)}")
     if misshapen:
         faults.append(f"wrong shapes: {some_of(misshapen, limit=3)}")
-    if faults:
-        raise EagleError(f"{source} does not match its config.json; {'; '.join(faults)}")
+    return "; ".join(faults)

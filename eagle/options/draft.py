@@ -100,6 +100,8 @@ class DraftOptions:
     adapt_tokens: int = 32768
     """`--adapt` trains on the target's stored features. It keeps them for at most this many
     tokens."""
+    adapt_share: float = 1.0
+    """`--adapt` learns for at most this share of the time. 1 sets no limit."""
     memory_tokens: int = 65536
     """`--drafter memory` drafts from earlier answers. It keeps at most this many of their
     tokens."""
@@ -124,6 +126,7 @@ class DraftOptions:
                 f"--head-window must be 0 or at least {_MIN_HEAD_WINDOW}",
             )
         check_range(self, "adapt_tokens memory_tokens", low=64)
+        check_range(self, "adapt_share", low=0, high=1)
         check_range(self, "levels", low=1, high=MAX_LEVELS)
         check_range(self, "depth", low=0, high=MAX_LEVELS - 1)
         check_range(self, "nodes", low=1, high=MAX_NODES)

@@ -19,6 +19,7 @@ from eagle.engine.graphs import Graphs
 from eagle.nn.checkpoint import Checkpoint
 from tests import support
 from tests.engine.recording import Recorder
+from tests.rollouts import policies
 from tests.support import eagle, make_request, refusal
 
 FAMILIES = ["qwen3.5", "qwen3.5-moe", "qwen3-next", "deepseek-v3", "glm4-moe"]
@@ -116,6 +117,41 @@ def test_a_target_drafts_with_its_own_head_by_default(tiny, shipped, variant):
         assert answer.tokens == support.stock_greedy(tiny(variant).stock, TEXT, 12)
     assert answer.rounds[0].nodes == 8
     assert open_head(models, None).identity["head_weights"] != models.identity["target_weights"]
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5", "deepseek-v3"])
+def test_an_update_reaches_the_head_whether_or_not_it_brings_the_heads_tensors(
+    tiny, shipped, variant
+):
+    def drafts(model):
+        options = {"drafter": "mtp", "tree": "chain", "levels": 3, "trace_trees": True}
+        (answer,) = model.generate([TEXT], max_new_tokens=6, **options)
+        return [round_.tree for round_ in answer.rounds]
+
+    def fresh_load(head_tensors):
+        shutil.rmtree("new", ignore_errors=True)
+        policy.save_pretrained("new", max_shard_size="40KB")
+        add_shard(Path("new"), head_tensors)
+        return policies.load("new")
+
+    folder, theirs = shipped(variant)
+    model = policies.load(folder)
+    unused_so_far = policies.load(folder)
+    drafts(model)
+    policy = policies.trained(tiny(variant).stock)
+    model.update_weights(policy)
+    with_old_head = drafts(model)
+    assert with_old_head == drafts(fresh_load(published(theirs.layers[0], variant)))
+
+    head_tensors = published(policies.trained(theirs).layers[0], variant)
+    expected = drafts(fresh_load(head_tensors))
+    for updated in (model, unused_so_far):
+        updated.update_weights(policy.state_dict() | head_tensors)
+        assert drafts(updated) == expected != with_old_head
+
+    head_tensors.popitem()
+    with pytest.raises(EagleError, match="missing tensors"):
+        model.update_weights(policy.state_dict() | head_tensors)
 
 
 def test_its_rounds_are_replayed_from_graphs(shipped, monkeypatch):

@@ -8,10 +8,12 @@ import shutil
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import eagle as package
 from eagle import SamplingParams
@@ -263,3 +265,49 @@ def test_memory_is_flat_once_the_buffers_are_full():
     full, later = held_after(64, 0), held_after(640, 1000)
     assert later[0] < full[0] + 3000
     assert later[1] < full[1] + 200_000
+
+
+def toy_policy():
+    return AutoModelForCausalLM.from_pretrained(TOY / "target")
+
+
+def test_a_head_goes_on_learning_across_updates_and_its_folder_accepts_the_later_weights():
+    """The start head is useless, so any version that has learnt is proven better."""
+    support.random_head("start", support.opened(TOY / "target").shape)
+    model = load(adapt="head", ea_model_path="start", **CHAIN)
+    policy = toy_policy()
+    for step in range(8):
+        with torch.no_grad():
+            policy.model.norm.weight.mul_(1.01)
+        model.update_weights(policy)
+        answers = model.generate(traffic(8, seed=step), batch_size=8)
+    assert min(min(each) for each in versions(answers)) > 0
+    assert [answer.token_ids for answer in answers] == [
+        answer.token_ids for answer in model.generate(traffic(8, seed=7), drafter="none")
+    ]
+
+    del model
+    with torch.no_grad():
+        policy.model.norm.weight.mul_(1.01)
+    policy.save_pretrained("later")
+    later = package.load(base_model_path="later", adapt="head", max_new_tokens=8, **CHAIN)
+    assert min(versions(later.generate(traffic(1)))[0]) > 0
+
+
+def test_learning_keeps_to_its_share_of_the_time(monkeypatch):
+    """On this clock an answer takes 1 second, and an update takes 10."""
+    now = [0.0]
+    monkeypatch.setattr(learner, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    updates = []
+
+    def update(head):
+        updates.append(len(head.traffic.take_unseen()))
+        now[0] += 10
+
+    monkeypatch.setattr(learner.AdaptingHead, "_test_and_train", update)
+    model = load(adapt="head", ea_model_path=TOY / "eagle1", adapt_share=0.2, **CHAIN)
+    for prompt in traffic(150):
+        now[0] += 1
+        model.generate([prompt], max_new_tokens=5)
+    assert 0.2 * now[0] - 10 <= 10 * len(updates) <= 0.2 * now[0] + 10
+    assert len(updates) == 4

@@ -38,16 +38,24 @@ class ExpertProjection(nn.Module):
         experts, outputs, inputs = weight.shape
         self._outputs = outputs
         self._input_padding = -inputs % _ALIGNMENT
-        output_padding = -outputs % _ALIGNMENT
-        if self._input_padding or output_padding:
-            weight = F.pad(weight, (0, self._input_padding, 0, output_padding))
-        if bias is not None:
-            bias = F.pad(bias, (0, output_padding)).flatten()
+        self._output_padding = -outputs % _ALIGNMENT
 
-        matrix: Any = pack(weight.flatten(0, 1), bias)
+        matrix: Any = pack(*self._as_one_matrix(weight, bias))
         product = ExpertProduct(matrix.product, experts, experts_per_token, vectors_per_token)
         self.layer = PackedLinear(matrix.kernel, product)
         self.distinct = product.distinct  # The kernel writes here how many experts it last read.
+
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        """Do what `PackedLinear.refill` does, with tensors like those that the constructor took."""
+        return self.layer.refill(*self._as_one_matrix(weight, bias))
+
+    def _as_one_matrix(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Pad each expert's weights and bias, and join them, one expert after another."""
+        if self._input_padding or self._output_padding:
+            weight = F.pad(weight, (0, self._input_padding, 0, self._output_padding))
+        if bias is not None:
+            bias = F.pad(bias, (0, self._output_padding)).flatten()
+        return weight.flatten(0, 1), bias
 
     def forward(self, vectors: Tensor, experts: Tensor) -> Tensor:
         """Return the outputs [tokens, experts_per_token, outputs] of the chosen `experts`.

@@ -9,7 +9,7 @@ needs numba. "fbgemm" and "onednn" come with torch, and are used where numba doe
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -21,8 +21,9 @@ from eagle.nn.linear import PackedLinear, Product
 from eagle.options import Precision
 
 CPU_KERNELS = ("panels", "fbgemm", "onednn")  # The fastest comes first.
-_MAX_INT8 = 127
 _ONEDNN_TOKENS = 4  # oneDNN chooses its layout of the weights for this many tokens.
+
+_Multiply = Callable[[Tensor], Tensor]
 
 
 def frozen_linear(
@@ -43,11 +44,11 @@ def frozen_linear(
     if kernel is None:
         return plain_linear(weight, bias, dtype)
 
-    if kernel != "panels":  # Only our own kernel reads weights that are narrower than `dtype`.
-        weight = weight.to(dtype)
     if bias is not None:
         bias = bias.detach().to(dtype)
-    return PackedLinear(kernel, _KERNELS[kernel](weight, bias))
+    if kernel == "panels":
+        return PackedLinear(kernel, _panels(weight, bias))
+    return PackedLinear(kernel, _PackedByTorch(kernel, weight, bias))
 
 
 def quantized_linear(weight: Tensor, bias: Tensor | None, precision: Precision) -> PackedLinear:
@@ -67,10 +68,7 @@ def rounded_linear(weight: Tensor) -> PackedLinear:
         return frozen_linear(weight, None)
     from eagle.backends.cpu.kernels.matmul import RowScaledPanels
 
-    # The lower limit keeps a row of zeros from being divided by zero.
-    scales = weight.abs().amax(1).clamp_(min=1e-30) / _MAX_INT8
-    integers = (weight / scales[:, None]).round_().to(torch.int8)
-    return PackedLinear("panels", RowScaledPanels(integers, scales))
+    return PackedLinear("panels", RowScaledPanels(weight))
 
 
 def compiled_kernels_work() -> bool:
@@ -84,7 +82,28 @@ def _panels(weight: Tensor, bias: Tensor | None) -> Product:
     return Panels(weight, bias)
 
 
-def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
+class _PackedByTorch:
+    """A product on "fbgemm" or "onednn". Neither can overwrite the weights that it has packed."""
+
+    def __init__(self, kernel: str, weight: Tensor, bias: Tensor | None) -> None:
+        self._kernel = kernel
+        self._multiply = _KERNELS[kernel](weight.float(), bias)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self._multiply(inputs)
+
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        if bias is not None:
+            bias = bias.to(torch.float32, copy=True)
+        weight = weight.to(torch.float32, copy=True)
+        if _suits(self._kernel, weight, torch.float32):
+            self._multiply = _KERNELS[self._kernel](weight, bias)
+            return False
+        self._multiply = frozen_linear(weight, bias, kernels=["onednn"])
+        return True
+
+
+def _fbgemm(weight: Tensor, bias: Tensor | None) -> _Multiply:
     """Store float16 weights, which halves memory traffic, but compute in float32 (x86 only)."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that its quantized namespace is deprecated.
@@ -93,14 +112,18 @@ def _fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
     return lambda inputs: multiply(inputs, packed)
 
 
-def _onednn(weight: Tensor, bias: Tensor | None) -> Product:
+def _onednn(weight: Tensor, bias: Tensor | None) -> _Multiply:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _ONEDNN_TOKENS)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     # The last three arguments say that no activation follows the product.
     return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
 
 
-_KERNELS = {"panels": _panels, "fbgemm": _fbgemm, "onednn": _onednn}
+_KERNELS: dict[str, Callable[[Tensor, Tensor | None], _Multiply]] = {
+    "panels": _panels,
+    "fbgemm": _fbgemm,
+    "onednn": _onednn,
+}
 
 
 def _suits(kernel: str, weight: Tensor, dtype: torch.dtype) -> bool:

@@ -1,6 +1,7 @@
 """The back end that uses nothing but torch."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -56,4 +57,18 @@ def plain_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Pac
     weight = weight.detach().to(dtype)
     if bias is not None:
         bias = bias.detach().to(dtype)
-    return PackedLinear("plain", lambda inputs: F.linear(inputs, weight, bias))
+    return PackedLinear("plain", _PlainProduct(weight, bias))
+
+
+class _PlainProduct(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return F.linear(inputs, self.weight, self.bias)
+
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        self.weight.copy_(weight)
+        if self.bias is not None and bias is not None:
+            self.bias.copy_(bias)
+        return False

@@ -4,6 +4,7 @@ The figures are statistics such as tau and the speedup. A choice is one of sever
 sampled answers to the same question.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -12,10 +13,12 @@ from typing import Any
 
 from eagle.evaluation.analysis.figures import Figures, PairedQuestion, group_figures
 from eagle.evaluation.analysis.run_log import QuestionLog
+from eagle.evaluation.answers.schema import EVALUATION_ROLLOUTS
 from eagle.evaluation.questions.sets import TASKS
 
 _MAX_STRETCHES = 20
 _QUESTIONS_PER_STRETCH = 10
+_MAX_STEP_STRETCHES = 50
 _FIGURES_WITH_SPREAD = ("tau", "accuracy", "speedup", "tokens_per_second")
 
 
@@ -71,6 +74,32 @@ def over_time(questions: Sequence[PairedQuestion]) -> list[Figures]:
         {"start": start, "end": end, **group_figures(questions[start:end])}
         for start, end in pairwise(boundaries)
     ]
+
+
+def per_step(questions: Sequence[PairedQuestion]) -> list[Figures]:
+    """Return the figures of an RL run's training rollouts at each step. Other files have none.
+
+    A long run is cut into `_MAX_STEP_STRETCHES` stretches of consecutive steps. If a resume has
+    repeated a step, only its last attempt counts.
+    """
+    groups: dict[int, list[PairedQuestion]] = {}
+    for question in questions:
+        log = question.run
+        if log.step is None or log.category == EVALUATION_ROLLOUTS:
+            continue
+        group = groups.setdefault(log.step, [])
+        if group and group[0].run.launch_id != log.launch_id:
+            group.clear()
+        group.append(question)
+
+    steps = sorted(groups)
+    steps_per_stretch = max(1, math.ceil(len(steps) / _MAX_STEP_STRETCHES))
+    figures = []
+    for start in range(0, len(steps), steps_per_stretch):
+        stretch = steps[start : start + steps_per_stretch]
+        group = [question for step in stretch for question in groups[step]]
+        figures.append({"step": stretch[0], "last_step": stretch[-1], **group_figures(group)})
+    return figures
 
 
 def spread(repeats: Sequence[Figures]) -> Figures:

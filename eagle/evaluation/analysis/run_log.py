@@ -42,6 +42,8 @@ class QuestionLog:
     """A digest of each choice's token ids, if the file holds the ids."""
     text_digests: list[bytes]
     """A digest of each choice's text."""
+    step: int | None = None
+    """The training step, if the answers are an RL run's rollouts."""
     temperature: float | None = None
     """The temperature that a server's client asked for."""
     request_digest: bytes | None = None
@@ -252,6 +254,7 @@ def _question_log(answer: AnswerLine, category: str | None, bench_name: str | No
         question_digest=_digest(answer.questions) if answer.questions else None,
         token_digests=_token_digests(answer),
         text_digests=[_digest(choice.turns) for choice in answer.choices],
+        step=answer.step,
     )
 
     # Only a server records the sampling of each turn, because its clients choose it.

@@ -189,6 +189,8 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
 
     summary |= _requested_breakdowns(run, questions, totals, by)
 
+    if first_line.step is not None:
+        summary["per_step"] = groups.per_step(questions)
     if first_line.learns:
         summary["learning_time"] = totals.learning_time
         summary["over_time"] = groups.over_time(questions)

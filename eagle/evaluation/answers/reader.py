@@ -17,9 +17,8 @@ from eagle.utils.records import stream_records
 _MOVABLE_PATHS = {"base_model_path", "ea_model_path", "memory_file"}
 # These options have no effect at temperature 0, where every lossless rule accepts the same tokens.
 _SAMPLING_ONLY_OPTIONS = {"accept", "greedy_draft"}
-# A replay sets "replayed" in its options, and a server's log sets "served". An ordinary run sets
-# neither.
-_REPLAY_AND_SERVER_KEYS = ("replayed", "served")
+# A replay, a server and an RL run each set one of these in their options. Other runs set none.
+_KINDS_OF_RUN = ("replayed", "served", "rollouts")
 _TARGET_HASHES = ("target_weights", "target_config", "tokenizer_or_chat_template")
 
 
@@ -105,9 +104,9 @@ def changed_settings(stored: dict[str, Any], current: dict[str, Any]) -> set[str
         return set()
 
     changed = changed_options(stored, current)
-    # `changed_options` ignores keys that `stored` lacks. An ordinary run lacks "replayed" and
-    # "served", so those two are compared here.
-    changed |= {key for key in _REPLAY_AND_SERVER_KEYS if stored.get(key) != current.get(key)}
+    # `changed_options` ignores keys that `stored` lacks. An ordinary run lacks all of
+    # `_KINDS_OF_RUN`, so those are compared here.
+    changed |= {key for key in _KINDS_OF_RUN if stored.get(key) != current.get(key)}
 
     # The default of `quantize_drafter` depends on the tree. So if the tree has changed, a change of
     # `quantize_drafter` is not reported as well.

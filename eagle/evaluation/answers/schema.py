@@ -35,6 +35,9 @@ from eagle.options import MAX_LEVELS
 
 FORMAT_VERSION = 1
 PLAIN_REQUEST = "plain"  # A server gives this category to a request that asks for no speculation.
+# An RL run gives its rollouts one of these two categories.
+TRAINING_ROLLOUTS = "train"
+EVALUATION_ROLLOUTS = "eval"
 FAILED_TEXT = "ERROR"  # Upstream EAGLE and Spec-Bench write this text for a turn that failed.
 # This is large because other engines' lookup drafters draft far deeper than ours.
 MAX_ACCEPT_LENGTH = 4096
@@ -348,6 +351,8 @@ class AnswerLine(BaseModel):
     category: Category = None
     answer_id: Any = None
     model_id: str | None = None
+    step: _Count | None = None
+    """For an RL run's rollouts, the number of optimizer steps that the policy had taken."""
     unlogged: _Count = 0
     """How many requests a server was unable to log since it wrote its previous line."""
     questions: list[str] | None = None

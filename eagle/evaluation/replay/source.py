@@ -52,6 +52,11 @@ class Source:
         reader = AnswerReader(path)
         with stage(f"reading {path}"):
             for answer in reader.answers():
+                require(
+                    answer.step is None,
+                    f"{path} holds the rollouts of an RL run, which no one set of weights wrote, "
+                    "so it cannot be replayed; save the policy, and run `eagle eval` on it",
+                )
                 self._add_line(answer)
 
         self.options = with_cache_flag(reader.first.options)

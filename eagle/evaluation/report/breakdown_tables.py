@@ -14,6 +14,7 @@ from eagle.evaluation.report.table import (
     table_of,
 )
 
+_BAR_WIDTH = 24
 _OUTCOMES_NOTE = (
     "the share accepted is accepted / (accepted + rejected); a token beyond the tree's end is "
     "neither"
@@ -38,6 +39,7 @@ def breakdown_tables(summary: Summary) -> list[Table]:
     candidates += [
         _calibration_table(summary),
         _choices_table(summary),
+        _steps_table(summary),
         _over_time_table(summary),
         _spread_table(summary, "choices"),
         _spread_table(summary, "seeds"),
@@ -113,6 +115,25 @@ def _choices_table(summary: Summary) -> Table | None:
         "speedup": column_with_interval("speedup"),
     }
     return table_of("Each choice", named_choices, columns)
+
+
+def _steps_table(summary: Summary) -> Table:
+    """Return tau at each step of an RL run, with a bar for the drafts that a round accepted."""
+    stretches = summary.get("per_step", [])
+    most_accepted = max(((stretch["tau"] or 1) - 1 for stretch in stretches), default=0)
+
+    def bar(stretch: Figures) -> str:
+        accepted = (stretch["tau"] or 1) - 1
+        length = round(_BAR_WIDTH * accepted / most_accepted) if accepted > 0 else 0
+        return ("#" * length).ljust(_BAR_WIDTH, ".")
+
+    def label(stretch: Figures) -> str:
+        first, last = stretch["step"], stretch["last_step"]
+        return str(first) if first == last else f"{first}-{last}"
+
+    columns = {"tau": column_with_interval("tau"), "tau - 1": bar}
+    rows = [(label(stretch), stretch) for stretch in stretches]
+    return table_of("By training step", rows, columns)
 
 
 def _over_time_table(summary: Summary) -> Table:

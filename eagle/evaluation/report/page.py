@@ -205,6 +205,7 @@ def _plots_of_runs(summaries: Sequence[Summary], ranking_metric: str) -> list[Fi
     if any(len(summary["per_context"]) > 1 for summary in summaries):
         figures.append(token_plots.by_context(*summaries))
     figures += [
+        token_plots.by_step(*summaries),
         token_plots.over_time(*summaries),
         token_plots.rejected_tokens(*summaries),
         token_plots.calibration(*summaries),

@@ -67,6 +67,22 @@ def over_time(*summaries: Summary) -> Figure:
 
 
 @matplotlib.rc_context(STYLE)
+def by_step(*summaries: Summary) -> Figure:
+    """Plot tau against the training step, for the rollouts of reinforcement learning.
+
+    Each argument is a result of `stats`. A file that holds no rollouts is left out.
+    """
+    figure, axes = new_plot("Tau by training step", "training step", "tau")
+    legend = {}
+    for run in runs_with(summaries, "per_step"):
+        stretches = run.summary["per_step"]
+        midpoints = [(stretch["step"] + stretch["last_step"]) / 2 for stretch in stretches]
+        legend[run.name] = _draw_tau(axes, midpoints, stretches, run.color)
+    use_integer_ticks(axes.xaxis)
+    return finish_plot(figure, legend)
+
+
+@matplotlib.rc_context(STYLE)
 def rejected_tokens(*summaries: Summary) -> Figure:
     """Plot the tokens that the drafters missed most often, with a bar for each run.
 

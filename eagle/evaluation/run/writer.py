@@ -92,12 +92,16 @@ class AnswerFile:
             prepare_to_append(self.path, torn=has_half_written_last_line)
         return answered_ids
 
-    def prepare(self) -> None:
-        """Prepare the file for logging a server's requests. A file from another run is refused."""
+    def prepare(self) -> list[str]:
+        """Prepare the file for logging requests or rollouts, and return the ids that it holds.
+
+        A file from another run is refused.
+        """
         reader = AnswerReader(self.path)
-        self._check_existing_lines(reader, questions=[])
+        logged_ids = self._check_existing_lines(reader, questions=[])
         has_half_written_last_line = reader.torn is not None
         prepare_to_append(self.path, torn=has_half_written_last_line)
+        return logged_ids
 
     def holds_another_run(self, questions: Sequence[Question]) -> bool:
         """Say whether the file was written with other options, or for other question texts."""

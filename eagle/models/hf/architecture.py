@@ -8,6 +8,7 @@ import transformers
 from eagle.errors import EagleError, Unsupported, require, some_of
 from eagle.models.description import Description
 from eagle.models.files import TargetFiles
+from eagle.models.hf.unsharded import unsharded
 from eagle.nn.architecture import Architecture, parse_architecture
 from eagle.nn.rope import text_rope
 
@@ -43,7 +44,9 @@ def _is_qwen3_5_with_vision(files: TargetFiles) -> bool:
     vision encoder, and for an adapter that was trained on the text model, whose names differ.
     """
     is_qwen3_5 = files.config["model_type"] in ("qwen3_5", "qwen3_5_moe")
-    if not is_qwen3_5 or files.is_partial or files.processor_folder is None:
+    # A model object must keep its own class, whose names its updates will have.
+    needs_processor = files.processor_folder is None and files.weights_in_memory is None
+    if not is_qwen3_5 or files.is_partial or needs_processor:
         return False
     if files.lora and not any("language_model." in name for name in files.lora.changed):
         return False
@@ -67,7 +70,7 @@ def empty_model(files: TargetFiles) -> Any:
 
     try:
         config = files.transformers_config()
-        with torch.device("meta"):
+        with torch.device("meta"), unsharded():
             model = auto_class(files).from_config(config)
     except Exception as error:  # transformers' validators have no narrower common base class.
         cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH]

@@ -44,12 +44,21 @@ class PackedExperts(nn.Module):
         super().__init__()
         if original.has_gate:
             self._activate = private(original, "_apply_gate")
-            up_name = "gate_up_proj"
+            self._up_name = "gate_up_proj"
         else:
             self._activate = original.act_fn.forward
-            up_name = "up_proj"
-        self.up = _take_projection(original, up_name, placement, has_input_per_expert=False)
+            self._up_name = "up_proj"
+        self._is_transposed = original.is_transposed
+        self.up = _take_projection(original, self._up_name, placement, has_input_per_expert=False)
         self.down = _take_projection(original, "down_proj", placement, has_input_per_expert=True)
+
+    def refill(self, tensors: dict[str, Tensor]) -> bool:
+        """Do what `PackedLinear.refill` does, given the original module's tensors by attribute."""
+        has_moved = False
+        for name, projection in ((self._up_name, self.up), ("down_proj", self.down)):
+            weight = tensors[name].mT if self._is_transposed else tensors[name]
+            has_moved |= projection.refill(weight, tensors.get(f"{name}_bias"))
+        return has_moved
 
     def forward(self, hidden: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """Return the weighted sum of the chosen experts' outputs for `hidden` [tokens, width].

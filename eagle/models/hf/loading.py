@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch import nn
 from eagle.backends.devices import hardware_of
 from eagle.errors import EagleError, import_extra, require, some_of
 from eagle.models.files import TargetFiles
-from eagle.models.hf.architecture import auto_class
+from eagle.models.hf.architecture import auto_class, empty_model
 from eagle.models.hf.private import private_list
 
 # Older checkpoints store these buffers, which transformers computes for itself.
@@ -29,6 +30,7 @@ _RECOMPUTED_BUFFER = re.compile(
 _VISION_OR_AUDIO_TENSOR = re.compile(
     r"(model\.)?(vision_model|vision_tower|visual|audio_tower|multi_modal_projector)\..*"
 )
+_MTP_PREFIX = re.compile(r"(model\.)?mtp[._]")
 _LAYER_NUMBER = re.compile(r"\blayers\.(\d+)\.")
 
 
@@ -89,12 +91,20 @@ def load_model(
 def _from_pretrained(files: TargetFiles, **options: Any) -> Any:
     """Call transformers' loader, and refuse its result if any tensor was missing or unused."""
     files.checkpoint.require_unchanged()
+    model_class = auto_class(files)
+    folder: Path | None = files.base
+    if files.weights_in_memory:
+        # Only a model's own class can load from tensors. It keeps them, so it is given copies.
+        model_class = type(empty_model(files))
+        folder = None
+        names = files.checkpoint.shapes
+        options["state_dict"] = {name: files.checkpoint.read(name) for name in names}
     try:
         with without_progress_bars():
             # By default, a model that is loaded straight onto a GPU would download kernels from the
             # Hub and run them, and would fail to load without a network.
-            model, report = auto_class(files).from_pretrained(
-                files.base,
+            model, report = model_class.from_pretrained(
+                folder,
                 output_loading_info=True,
                 trust_remote_code=False,
                 use_kernels=False,
@@ -148,7 +158,7 @@ def refuse_unused(files: TargetFiles, names: Iterable[str], model: Any) -> None:
     `names` lists the tensors that were not loaded. Such a tensor may be a quantization's scale,
     without which the text would be wrong.
     """
-    unused = [name for name in names if not _is_needless(name, model)]
+    unused = [name for name in names if not is_needless(name, model)]
     method = files.quant_method
     cause = f"; transformers does not apply the quant_method {method} here" if method else ""
     require(
@@ -157,18 +167,25 @@ def refuse_unused(files: TargetFiles, names: Iterable[str], model: Any) -> None:
     )
 
 
-def _is_needless(name: str, model: Any) -> bool:
+def is_needless(name: str, model: Any) -> bool:
     """Return whether a stored tensor is known to play no part in decoding text."""
-    config = model.config.get_text_config()
-    layer = _LAYER_NUMBER.search(name)
-    has_mtp_head = getattr(config, "num_nextn_predict_layers", 0)
-    # A multi-token prediction (MTP) head is stored as extra layers after the model's last one.
-    if has_mtp_head and layer and int(layer[1]) >= config.num_hidden_layers:
+    if is_mtp_tensor(name, model):
         return True
     if _RECOMPUTED_BUFFER.fullmatch(name) or _VISION_OR_AUDIO_TENSOR.fullmatch(name):
         return True
     ignored = private_list(model, "_keys_to_ignore_on_load_unexpected")
     return any(re.search(pattern, name) for pattern in ignored)
+
+
+def is_mtp_tensor(name: str, model: Any) -> bool:
+    """Return whether a stored tensor belongs to a multi-token prediction (MTP) head."""
+    if _MTP_PREFIX.match(name):
+        return True
+    # Other families store the head as extra layers after the model's last one.
+    config = model.config.get_text_config()
+    layer = _LAYER_NUMBER.search(name)
+    has_mtp_head = getattr(config, "num_nextn_predict_layers", 0)
+    return bool(has_mtp_head and layer and int(layer[1]) >= config.num_hidden_layers)
 
 
 def _merge_adapter(files: TargetFiles, model: Any) -> None:

@@ -106,6 +106,12 @@ class HfModel:
         soft_cap = getattr(self.config, "final_logit_softcapping", None)
         return OutputLayer(self._output_weight, self._output_bias, soft_cap)
 
+    def follow_output_weight(self, new_weight: Tensor) -> None:
+        """Bring any copy of the output layer's weight up to date, after the layer was refilled."""
+        if "_output_weight" in vars(self):  # The copy is made at its first use.
+            self._output_weight.copy_(new_weight)
+            self._output_weight.mul_(logit_factor(self.config))
+
     @cached_property
     def _output_weight(self) -> Tensor:
         """The output layer's weight [vocab, hidden], times the model's factor on its logits."""

@@ -84,6 +84,10 @@ class HfNetwork(Network):
         """Compile the forward pass, or raise `Unsupported`. The linear layers must be packed."""
         self.fused = _FusedPass(self.hf, self._mixers, self.attention_layers, backend)
 
+    def refresh(self) -> None:
+        if self.fused is not None:
+            self.fused.tracer.refresh()
+
     def run(
         self,
         tokens: Tensor,
@@ -154,8 +158,8 @@ class _FusedPass:
     ) -> None:
         self._hidden_size = hf.hidden_size
         self._layers = layers
-        self._tracer = backend.new_tracer(layers)
-        self.advance_states = self._tracer.advance_states
+        self.tracer = backend.new_tracer(layers)
+        self.advance_states = self.tracer.advance_states
         # A program reads a token's id as one float32 number. If images shift this model's
         # positions, the row's shift follows as a second number.
         shifts_positions = has_position_axes(hf.model)
@@ -171,15 +175,15 @@ class _FusedPass:
 
         with (
             hf.output_module.register_forward_pre_hook(keep_last_state),
-            mixers.using(self._tracer) as recorded,
-            self._tracer.recording(self._token_input),
+            mixers.using(self.tracer) as recorded,
+            self.tracer.recording(self._token_input),
         ):
-            positions = self._tracer.positions
+            positions = self.tracer.positions
             if shifts_positions:
-                positions = positions + self._tracer.as_ids(self._token_input[..., 1:])
+                positions = positions + self.tracer.as_ids(self._token_input[..., 1:])
             result = hf.model(
                 position_ids=hf.position_ids(positions),
-                input_ids=self._tracer.as_ids(self._token_input[..., :1]),
+                input_ids=self.tracer.as_ids(self._token_input[..., :1]),
                 use_cache=False,
                 output_hidden_states=True,
             )
@@ -189,7 +193,7 @@ class _FusedPass:
         # Only the logits program is compiled here. The features program depends on which layers a
         # caller wants, so `run` compiles it. `compile` takes a function that lists the results,
         # because it needs them only the first time that it sees a key, here "logits".
-        self._logits_program = self._tracer.compile(
+        self._logits_program = self.tracer.compile(
             "logits", self._last_state, lambda: [result.logits]
         )
 
@@ -216,7 +220,7 @@ class _FusedPass:
             return [*tensors, self._last_state]
 
         key = (tuple(key_value_layers), tuple(taps))
-        features_program = self._tracer.compile(key, self._token_input, results)
+        features_program = self.tracer.compile(key, self._token_input, results)
         inputs = tokens[..., None].float()  # A program's input must be vectors of float32.
         shifts = attention.cache.position_shifts
         if shifts is not None:

@@ -3,6 +3,10 @@
 The head in use lies at the top of the folder. The subfolder `start` keeps the *start head*, from
 which the learning began. The start head is version 0, and each later head gets a new number. The
 folder always holds a head that loads, and only its owner can read it.
+
+A folder belongs to one target, so that a mistaken path cannot overwrite what was learnt for
+another. But a target that is being trained has new weights at every step. Once a folder has
+followed such a target, it therefore accepts any weights that its head fits.
 """
 
 import gc
@@ -71,6 +75,8 @@ class AdaptFolder:
 
         It is above `version` after a return to the start head, which is version 0.
         """
+        self._target_changes: bool = state.get("target_changes", False)
+        """Whether the head has learnt on a target in training."""
 
     def open_head_in_use(self) -> StoredHead:
         return StoredHead(str(self.path), self._target.shape, kind=self._kind_name)
@@ -95,7 +101,13 @@ class AdaptFolder:
         # Each update takes the next version number, so the highest one counts the updates. It stays
         # as it is when a return to the start head sets `version` back to 0.
         highest_version = max(version, self._highest_version)
-        state = {"version": version, "updates": highest_version, "origin": self.origin}
+        state: dict[str, Any] = {
+            "version": version,
+            "updates": highest_version,
+            "origin": self.origin,
+        }
+        if self._target_changes or self._target.is_in_training:
+            state["target_changes"] = True
         write_head(self.path, kind, self._with_provenance(kind, files, state))
         self.version = version
         self._highest_version = highest_version
@@ -113,7 +125,9 @@ class AdaptFolder:
 
     def _create(self, start_head: StartHead) -> None:
         """Build the folder under another name and then rename it, so that it appears whole."""
-        state = {"version": 0, "updates": 0, "origin": start_head.origin}
+        state: dict[str, Any] = {"version": 0, "updates": 0, "origin": start_head.origin}
+        if self._target.is_in_training:
+            state["target_changes"] = True
         files = self._with_provenance(start_head.kind, start_head.files, state)
 
         scratch = self.path.with_name(f".{self.path.name}.partial")
@@ -134,8 +148,9 @@ class AdaptFolder:
                 f"--adapt would overwrite the head in {path}; give it as --ea-model-path, and a "
                 "new folder as --adapt"
             )
+        is_same_target = provenance.get("target_fingerprint") in self._target.ancestors
         require(
-            provenance.get("target_fingerprint") == self._target.fingerprint,
+            is_same_target or provenance[_STATE_KEY].get("target_changes"),
             f"--adapt {path} has learnt on another target than {self._target.name}; "
             "give a new folder",
         )

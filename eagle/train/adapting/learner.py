@@ -7,6 +7,7 @@ use, and the *start head*, from which the learning began. The candidate, which i
 """
 
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
@@ -34,12 +35,17 @@ from eagle.utils.sequences import common_prefix_length
 _CHAIN_LEVELS = 4
 # A candidate counts as better only if the rounds that it saves exceed this many standard errors.
 _MIN_STANDARD_ERRORS = 2.0
+_MAX_NEW_ANSWERS = 32  # With a limit on its time, an update tests on at most this many answers.
 
 _log = logging.getLogger(__name__)
 
 
 class AdaptingHead(Learner):
-    """Trains the head of --adapt on recent answers, of which it keeps at most `max_tokens`."""
+    """Trains the head of --adapt on recent answers, of which it keeps at most `max_tokens`.
+
+    An update begins only while learning has taken less than `time_share` of the time since this
+    object was made. So learning exceeds that share by at most one update.
+    """
 
     reads_features = True
 
@@ -50,6 +56,7 @@ class AdaptingHead(Learner):
         folder: AdaptFolder,
         precision: Precision | None,
         max_tokens: int,
+        time_share: float = 1.0,
     ) -> None:
         self.name = name
         self.traffic = Traffic(max_tokens, skips_images=folder.open_head_in_use().skips_images)
@@ -58,6 +65,9 @@ class AdaptingHead(Learner):
         self._precision = precision
         self._start_head = folder.open_start_head()
         self._student: Student | None = None
+        self._time_share = time_share
+        self._start_time = time.perf_counter()
+        self._learning_seconds = 0.0
         self._load_head_in_use()
 
     def add(self, answer: Generation) -> None:
@@ -68,17 +78,28 @@ class AdaptingHead(Learner):
 
     @property
     def is_due(self) -> bool:
-        return len(self.traffic.unseen) >= MIN_UNSEEN_ANSWERS
+        allowed_seconds = self._time_share * (time.perf_counter() - self._start_time)
+        has_time = self._learning_seconds < allowed_seconds
+        return has_time and len(self.traffic.unseen) >= MIN_UNSEEN_ANSWERS
 
     def learn(self) -> None:
-        # Use only as many threads as there are free cores. Otherwise several threads would run on
-        # one core, and would wait for each other at every step.
-        with self._models.cores.share():
-            self._test_and_train()
+        start_time = time.perf_counter()
+        try:
+            # Use only as many threads as there are free cores. Otherwise several threads would run
+            # on one core, and would wait for each other at every step.
+            with self._models.cores.share():
+                self._test_and_train()
+        finally:
+            self._learning_seconds += time.perf_counter() - start_time
 
     def _test_and_train(self) -> None:
         """Test the heads on new answers that no head has seen, and then train on those answers."""
         new_examples = self.traffic.take_unseen()
+        if self._time_share < 1:
+            # Answers pile up while the learner waits for its time. An update takes only the newest,
+            # or else each would take longer than the last. The others join the older examples.
+            self.traffic.mark_as_seen(new_examples[:-_MAX_NEW_ANSWERS])
+            new_examples = new_examples[-_MAX_NEW_ANSWERS:]
 
         # `self._student` stays None until this update has succeeded. So after an error, the next
         # update makes a new student from the head in use. A student whose weights are not finite is

@@ -83,7 +83,12 @@ class AdaptingLoader(DrafterLoader):
     @cached_property
     def learner(self) -> AdaptingHead:
         return AdaptingHead(
-            self.name, self._models, self._folder, self.precision, self._options.adapt_tokens
+            self.name,
+            self._models,
+            self._folder,
+            self.precision,
+            self._options.adapt_tokens,
+            self._options.adapt_share,
         )
 
     def load(self) -> Drafter:

@@ -92,6 +92,11 @@ class Student:
         after the last step.
         """
         vocabulary = self._update_vocabulary(all_examples)
+        # The draft vocabulary may have changed, and so may the target's own weights.
+        unroller = unroller_for(self._models, self._draft_vocabulary)
+        self._objective.unroller = unroller
+        self._head.read_embeddings(unroller.embeddings.__getitem__)
+
         trained_tokens = _TRAINED_TOKENS_PER_NEW_TOKEN * _count_answer_tokens(new_examples)
         num_steps = math.ceil(trained_tokens / _ANSWER_TOKENS_PER_STEP)
 
@@ -148,7 +153,6 @@ class Student:
             scores = 2 * counts.samples_with_token
             scores[self._draft_vocabulary] += 1
             self._draft_vocabulary = ids_with_highest_scores(scores, size)
-            self._objective.unroller = unroller_for(self._models, self._draft_vocabulary)
         return DraftVocabulary(counts, size, self._draft_vocabulary)
 
 

@@ -126,6 +126,11 @@ class Costs:
             self._curves[workload_class] = CostCurve(seconds)
         return self._curves[workload_class]
 
+    def forget(self) -> None:
+        """Measure every curve again at its next use, because the target's speed has changed."""
+        self._curves = {}
+        self._folder = None  # The stored curves describe the target as it was loaded.
+
     def _path_of(self, workload_class: CostClass) -> Path | None:
         if self._folder is None:
             return None

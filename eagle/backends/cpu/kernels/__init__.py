@@ -25,6 +25,7 @@ token's results are therefore bit for bit the same however it is decoded.
 | `float_tile`, `integer_tile` | the inner loops of those products |
 | `block`, `attention`, `recurrent`, `copies` | the steps that read the mask or the cache |
 | `segment`, `attention_loops` | the parts of attention, and its inner loops |
+| `lookup` | reading rows of an embedding table |
 | `picking` | finding the best tokens, and sampling |
 | `tokenwise` | all the small operations, such as norms and activations |
 """

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from eagle.backends.cpu.kernels.compiler import (
     CACHE_LINE_BYTES,
@@ -35,11 +36,13 @@ from eagle.backends.cpu.kernels.matmul import (
 from eagle.backends.cpu.kernels.program import (
     Buffer,
     Program,
+    Switch,
     address_of,
     compile_step,
     share_of,
     token_count,
     unpack,
+    weights_of,
 )
 from eagle.backends.cpu.kernels.vectors import PANEL_ROW_BYTES, PANEL_WIDTH
 
@@ -77,17 +80,23 @@ class ExpertProduct(Product):
         )
         # Each run writes here how many different experts it read.
         self.distinct = torch.zeros((), device="cpu")
+        self._step = Switch()
+        self._step.point_to(_expert_step(matrix.tile), matrix.panels)
+
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        has_moved = self._matrix.refill(weight, bias)
+        self._step.point_to(_expert_step(self._matrix.tile), self._matrix.panels)
+        return has_moved
 
     def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
         """Append to `program` the steps that compute the buffer `target` from `source`."""
         vectors_width = self._vectors_per_token * self._matrix.inputs
         prepared = self._matrix.prepare_inputs(program, source, vectors_width)
-        program.add(
-            _expert_step(self._matrix.tile),
+        self._step.add_to(
+            program,
             prepared,  # The input vectors, in the form that the inner loop reads.
             source,  # The step reads only the experts' indices from here.
             target,
-            self._matrix.panels.data_ptr(),
             self._matrix.bias.data_ptr(),
             self.distinct.data_ptr(),  # The step writes here how many experts it read.
             vectors_width,
@@ -108,10 +117,10 @@ def _expert_step(tile_name: str) -> Any:
 
     def multiply(run: int, arguments: int, share: int) -> None:
         (
+            _switch,
             prepared,  # The buffer of the input vectors, in the form that the inner loop reads.
             source,  # The buffer that holds each token's chosen experts, after its vectors.
             target,  # The buffer of the results.
-            panels,  # The address of the weights, packed in panels of PANEL_WIDTH outputs each.
             bias,  # The address of the biases.
             experts_read_address,  # The number of experts that were read is written here.
             vectors_width,  # The number of floats in all of a token's vectors in `source`.
@@ -121,6 +130,7 @@ def _expert_step(tile_name: str) -> Any:
             experts_per_token,
             vectors_per_token,
         ) = unpack(arguments, 12)
+        panels = weights_of(arguments)  # The weights lie in panels of PANEL_WIDTH outputs each.
         bounds, choices = _sort_by_expert(
             run, source, vectors_width, experts_per_token, expert_count
         )

@@ -44,6 +44,7 @@ from eagle.backends.cpu.kernels.integer_tile import integer_tile
 from eagle.backends.cpu.kernels.program import (
     Buffer,
     Program,
+    Switch,
     address_of,
     compile_step,
     lazy_step,
@@ -52,6 +53,7 @@ from eagle.backends.cpu.kernels.program import (
     stride_of,
     token_count,
     unpack,
+    weights_of,
 )
 from eagle.backends.cpu.kernels.vectors import (
     PANEL_ROW_BYTES,
@@ -62,6 +64,7 @@ from eagle.backends.cpu.kernels.vectors import (
     vector_loop,
 )
 from eagle.backends.cpu.kernels.weight_memory import allocate
+from eagle.core.tensors import holds_exactly
 
 # These are the inner loops, by name. The first four multiply in float32, and are named after the
 # type in which their weights are stored. The others multiply integers. Their names also give the
@@ -78,7 +81,7 @@ TOKENS_PER_READ = 96
 # room to align the sums to a cache line.
 SUMS_FLOATS = (TOKENS_PER_READ + 1) * PANEL_WIDTH
 _CHUNK_BYTES = 16384
-_ROWS_CHECKED_AT_ONCE = 1024
+_MAX_INT8 = 127
 _TRANSPOSED_AT_ONCE = 256
 
 
@@ -99,6 +102,10 @@ class Product:
         """Append to `program` the steps that compute `target` from `source`."""
         raise NotImplementedError
 
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        """See `PackedLinear.refill`. The programs that hold this product see the new weights."""
+        raise NotImplementedError
+
     def __call__(self, inputs: Tensor) -> Tensor:
         if self._standalone is None:
             program = Program(self.inputs, self.outputs)
@@ -117,9 +124,18 @@ class PackedMatrix(Product):
     panels: Tensor
     """The packed weights, as bytes."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__(inputs=weight.shape[1], outputs=weight.shape[0])
         self.bias = torch.zeros(rounded_up(self.outputs, PANEL_WIDTH), device="cpu")
+        self._step = Switch()
+
+    def _allocate(self, tile: str, size: int) -> None:
+        """Take `size` bytes for the panels, which the inner loop `TILES[tile]` will read."""
+        self.tile = tile
+        self.panels = allocate(size)
+        self._step.point_to(_multiplying_step(tile), self.panels)
+
+    def _store_bias(self, bias: Tensor | None) -> None:
         if bias is not None:
             self.bias[: self.outputs] = bias
 
@@ -134,11 +150,10 @@ class PackedMatrix(Product):
     def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
         """Append this product to `program`, reading the buffer `source` and writing `target`."""
         prepared = self.prepare_inputs(program, source, self.inputs)
-        program.add(
-            _multiplying_step(self.tile),
+        self._step.add_to(
+            program,
             prepared,
             target,
-            self.panels.data_ptr(),
             self.bias.data_ptr(),
             self.steps,  # The inner loop needs this many iterations for one panel.
             self.outputs,
@@ -149,13 +164,28 @@ class Panels(PackedMatrix):
     """A matrix that is multiplied in float32, but stored in the smallest lossless dtype."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(weight, bias)
-        dtype = narrowest(weight)
-        self.tile = str(dtype).removeprefix("torch.")
+        super().__init__(weight)
         self.steps = self.inputs  # The inner loop takes one input channel in each iteration.
+        self._allocate_as(narrowest(weight))
+        self._store(weight, bias)
 
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        # One step of an optimizer is enough to leave weights that no longer fit in 16 bits.
+        must_move = not holds_exactly(self._dtype, weight)
+        if must_move:
+            self._allocate_as(narrowest(weight))
+        self._store(weight, bias)
+        return must_move
+
+    def _allocate_as(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        size = rounded_up(self.outputs, PANEL_WIDTH) * self.inputs * dtype.itemsize
+        self._allocate(str(dtype).removeprefix("torch."), size)
+
+    def _store(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._store_bias(bias)
+        dtype = self._dtype
         rows = weight.to(dtype).contiguous()
-        self.panels = allocate(rounded_up(self.outputs, PANEL_WIDTH) * self.inputs * dtype.itemsize)
         # The weights are rearranged by a `Program`, which is five times as fast as torch's copy.
         packing = Program(input_width=1, output_width=1)
         packing.add(
@@ -215,15 +245,28 @@ def _transpose(rows: Any, panel: Any, sizes: tuple[int, int], interleaves: int) 
 
 
 class RowScaledPanels(Panels):
-    """A matrix of int8 weights that is multiplied in float32, with one scale for each output."""
+    """A matrix that is rounded to int8, with a scale for each output, and multiplied in float32."""
 
-    def __init__(self, integers: Tensor, scales: Tensor) -> None:
+    def __init__(self, weight: Tensor) -> None:
+        integers, self._scales = _rounded_rows(weight)
         super().__init__(integers, bias=None)
-        self._scales = scales.contiguous()
+
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        integers, scales = _rounded_rows(weight.float())
+        self._scales.copy_(scales)
+        return super().refill(integers, bias)
 
     def add_to(self, program: Program, source: Buffer, target: Buffer) -> None:
         super().add_to(program, source, target)
         program.add(_scale_outputs(), target, self._scales.data_ptr(), self.outputs)
+
+
+def _rounded_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Round each row of `weight` to int8. Return the integers, and the scale of each row."""
+    # The lower limit keeps a row of zeros from being divided by zero.
+    scales = weight.abs().amax(1).clamp_(min=1e-30) / _MAX_INT8
+    integers = (weight / scales[:, None]).round_().to(torch.int8)
+    return integers, scales
 
 
 @lazy_step
@@ -246,8 +289,7 @@ def narrowest(weight: Tensor) -> torch.dtype:
         return weight.dtype
 
     for dtype in half_types:
-        parts = (part.float() for part in weight.split(_ROWS_CHECKED_AT_ONCE))
-        if all(torch.equal(part.to(dtype).float(), part) for part in parts):
+        if holds_exactly(dtype, weight):
             return dtype
     return torch.float32
 
@@ -352,7 +394,8 @@ def _multiplying_step(tile_name: str) -> Any:
     def multiply(run: int, arguments: int, share: int) -> None:
         # `source` and `target` are buffers, and `panels` and `bias` are addresses. The inner loop
         # needs `iterations` iterations for one panel.
-        source, target, panels, bias, iterations, outputs = unpack(arguments, 6)
+        _switch, source, target, bias, iterations, outputs = unpack(arguments, 6)
+        panels = weights_of(arguments)
         tokens = token_count(run)
         input_stride = stride_of(run, source)
         batches = ceil_div(tokens, TOKENS_PER_READ)

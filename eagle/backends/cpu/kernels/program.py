@@ -153,6 +153,29 @@ class Program:
         return output
 
 
+class Switch:
+    """A step that reads some weights, which can move after the step has been added to programs.
+
+    Updated weights may need a wider type, and so both new memory and another compiled function. A
+    program therefore holds only the address of this object's two entries: the function's address
+    and the weights' address. The function gets the latter from `weights_of(arguments)`.
+    """
+
+    def __init__(self) -> None:
+        self._entries = np.zeros(2, np.int64)
+        self._weights: Tensor | None = None
+
+    def point_to(self, function: Any, weights: Tensor) -> None:
+        """Make every program that has this step run the compiled `function` on `weights`."""
+        self._entries[:] = (function.address, weights.data_ptr())
+        self._weights = weights  # This keeps the memory alive for as long as programs may read it.
+
+    def add_to(self, program: Program, *arguments: int | Buffer) -> None:
+        """Append the step to `program`. The function finds `arguments` after its first argument."""
+        program.keep_alive.append(self)
+        program.add(_run_switch(), self._entries.ctypes.data, *arguments)
+
+
 def compile_step(function: Callable[[int, int, int], None], variant: str = "") -> Any:
     """Compile a step for `Program.add`.
 
@@ -234,6 +257,22 @@ def unpack(typing_context: Any, address: Any, count: Any) -> Any:
 
     signature = tuple_type(numba.int64, count)
     return signature, emit
+
+
+@lazy_step
+def _run_switch(run: int, arguments: int, share: int) -> None:
+    """Call the function that a `Switch` now points to."""
+    (entries,) = unpack(arguments, 1)
+    (function,) = unpack(entries, 1)
+    call_step(function, run, arguments, share)
+
+
+@helper
+def weights_of(arguments: int) -> int:
+    """Return the address of the weights, in a step that a `Switch` has called."""
+    (entries,) = unpack(arguments, 1)
+    _function, weights = unpack(entries, 2)
+    return weights
 
 
 def _match_torch_threads() -> int:

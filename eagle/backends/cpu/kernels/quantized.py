@@ -62,7 +62,6 @@ from eagle.backends.cpu.kernels.vectors import (
     int_constant,
     vector_loop,
 )
-from eagle.backends.cpu.kernels.weight_memory import allocate
 
 f32 = np.float32  # numba would compute in float64 with any constant that is not wrapped in this.
 
@@ -99,26 +98,31 @@ class QuantizedPanels(PackedMatrix):
         bits: int,
         instructions: IntegerDot = INTEGER_DOTS[0],
     ) -> None:
-        super().__init__(weight, bias)
+        super().__init__(weight)
         self._bits = bits
-        self.tile = f"int{bits} {instructions}"  # This names the inner loop in `matmul.TILES`.
         groups = ceil_div(self.inputs, GROUP)
         self.steps = groups  # The inner loop takes one group in each iteration.
-        panel_bytes = groups * weight_group_bytes(bits)
-        self.panels = allocate(ceil_div(self.outputs, PANEL_WIDTH) * panel_bytes)
+        self._panel_bytes = groups * weight_group_bytes(bits)
+        size = ceil_div(self.outputs, PANEL_WIDTH) * self._panel_bytes
+        self._allocate(f"int{bits} {instructions}", size)
+        self.refill(weight, bias)
 
+    def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
+        self._store_bias(bias)
+        groups = self.steps
         # The weights are packed by a `Program`, so that all the threads take part. What that
         # program treats as one token's input is here the weights of one panel.
         packing = Program(input_width=PANEL_WIDTH * groups * GROUP, output_width=1)
-        packing.add(_pack_panels(), packing.input, bits, groups)
+        packing.add(_pack_panels(), packing.input, self._bits, groups)
         for first_row in range(0, self.outputs, _ROWS_ROUNDED_AT_ONCE):
             rows = weight[first_row : first_row + _ROWS_ROUNDED_AT_ONCE].float()
             missing_columns = -self.inputs % GROUP
             missing_rows = -len(rows) % PANEL_WIDTH
             rows = F.pad(rows, (0, missing_columns, 0, missing_rows))
 
-            destination = self.panels.data_ptr() + first_row // PANEL_WIDTH * panel_bytes
+            destination = self.panels.data_ptr() + first_row // PANEL_WIDTH * self._panel_bytes
             packing.run(rows.reshape(-1, packing.input.width), context=[destination])
+        return False
 
     def prepare_inputs(self, program: Program, source: Buffer, width: int) -> Buffer:
         rounded_bytes = ceil_div(width, GROUP) * ACTIVATION_GROUP_BYTES

@@ -42,11 +42,6 @@ OPERANDS = 4  # Every instruction has a result and three inputs, of which some m
 # A constant operand has this buffer number. The start of each of its spans is given as an address,
 # not as an offset into a buffer's row.
 NO_BUFFER = -1
-# A constant table, such as the embeddings, may have these types. It is converted to float32 as it
-# is read.
-TABLE_TYPES = ("float32", "bfloat16", "float16")
-_FLOAT32 = TABLE_TYPES.index("float32")
-_BFLOAT16 = TABLE_TYPES.index("bfloat16")
 
 
 class Instruction(NamedTuple):
@@ -66,8 +61,6 @@ class Instruction(NamedTuple):
     """For gather and scatter, the size of the indexed axis. For top-k, the number k."""
     entry_stride: int
     """The stride in bytes of the indexed axis, or for top-k of the k indices in the result."""
-    table_type: int
-    """For gather, the type of the table that it reads, as an index into `TABLE_TYPES`."""
 
 
 # In memory, an instruction is a row of 64-bit integers: the fields of `Instruction`, then each
@@ -161,7 +154,7 @@ def interpret(run: int, arguments: int, share: int) -> None:
     for token in share_of(run, share, token_count(run)):
         for index in range(instruction_count):
             instruction = instructions + _INSTRUCTION_BYTES * index
-            opcode, span_count, length, span_starts, entry_count, entry_stride, table_type = unpack(
+            opcode, span_count, length, span_starts, entry_count, entry_stride = unpack(
                 instruction, _FIELD_COUNT
             )
             buffers = unpack(instruction + _BUFFERS_OFFSET, OPERANDS)
@@ -191,19 +184,17 @@ def interpret(run: int, arguments: int, share: int) -> None:
                 else:
                     # This is a gather or a scatter. y holds indices into an axis of `entry_count`
                     # entries, which lie `entry_stride` bytes apart. A gather reads the indexed
-                    # entry of x, whose dtype is `table_type`. A scatter writes x to the indexed
-                    # entry of the result.
+                    # entry of x. A scatter writes x to the indexed entry of the result.
                     for i in range(length):
-                        entry = np.int64(_read_number(y + i * y_stride, _FLOAT32))
+                        entry = np.int64(floats(y + i * y_stride, 1)[0])
                         entry = min(max(entry, 0), entry_count - 1)
                         source = x + i * x_stride
                         target = out + i * out_stride
                         if opcode == _GATHER:
-                            number = _read_number(source + entry * entry_stride, table_type)
-                            floats(target, 1)[0] = number
+                            source += entry * entry_stride
                         else:
-                            number = _read_number(source, _FLOAT32)
-                            floats(target + entry * entry_stride, 1)[0] = number
+                            target += entry * entry_stride
+                        floats(target, 1)[0] = floats(source, 1)[0]
 
 
 @helper
@@ -213,25 +204,6 @@ def _row_address(run: int, buffer: int, token: int) -> int:
     `run` is the address of the table that locates the buffers in this run of the program.
     """
     return 0 if buffer == NO_BUFFER else address_of(run, buffer, token)
-
-
-@helper
-def _read_number(address: int, table_type: int) -> np.float32:
-    """Read one number of the type `TABLE_TYPES[table_type]`, and widen it to float32."""
-    if table_type == _FLOAT32:
-        return pointer(address, np.float32)[0]
-
-    bits = np.uint32(pointer(address, np.uint16)[0])
-    if table_type == _BFLOAT16:
-        return np.uint32(bits << 16).view(np.float32)
-
-    # The float16's sign, exponent and mantissa are shifted to their positions in a float32. The
-    # exponent's bias is 15 in a float16 and 127 in a float32, so the result is 2**112 times too
-    # small.
-    sign = (bits & 0x8000) << 16
-    exponent_and_mantissa = (bits & 0x7FFF) << 13
-    too_small = np.uint32(sign | exponent_and_mantissa).view(np.float32)
-    return too_small * np.float32(2.0**112)
 
 
 @helper
@@ -248,7 +220,7 @@ def _top_indices(
         best_value = np.float32(0)
         best_index = -1
         for index in range(length):
-            value = _read_number(values_address + index * stride, _FLOAT32)
+            value = floats(values_address + index * stride, 1)[0]
             is_unchosen = value < previous_value or (
                 value == previous_value and index > previous_index
             )

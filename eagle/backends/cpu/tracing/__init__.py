@@ -6,7 +6,8 @@ are not recorded, but are replaced with compiled kernels that read the mask and 
 is a list of *steps*, each of which is a call of one compiled kernel.
 
 1. `trace.py` records each operation that torch runs on the token. `composites.py` first rewrites
-   complex operations as the few simple ones that the kernels have.
+   complex operations as the few simple ones that the kernels have. `constants.py` keeps what does
+   not depend on the token up to date with the model's weights.
 2. `lowering.py` turns the record into a `Program`.
 3. `forward.py` drives both for a model, and supplies the steps for attention and recurrence.
 

@@ -80,6 +80,10 @@ class TracedForward:
             self._programs[key] = lower(self._trace.records, source_memory, output_memory)
         return self._programs[key]
 
+    def refresh(self) -> None:
+        """Bring the programs up to date with weights that have been overwritten in place."""
+        self._trace.constants.refresh()
+
     @property
     def positions(self) -> Tensor:
         """A tensor [1, 1] that stands for the token's position in its text."""

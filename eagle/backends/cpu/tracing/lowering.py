@@ -21,7 +21,6 @@ from eagle.backends.cpu.kernels.tokenwise import (
     NO_BUFFER,
     OPERANDS,
     OPERATIONS,
-    TABLE_TYPES,
     Instruction,
     interpret,
 )
@@ -133,12 +132,6 @@ class _ProgramBuilder:
         constants = [operand.view for operand in operation.inputs if not operand.memory]
         self._program.keep_alive += [spans.starts, *constants]
 
-        # A gather's first input is a lookup table, such as the embeddings. A constant lookup table
-        # is the only operand that can have a type other than float32.
-        first_input = operation.inputs[0]
-        reads_constant_table = operation.name == "gather" and not first_input.memory
-        table_dtype = first_input.view.dtype if reads_constant_table else torch.float32
-
         # The `entry_` fields give the size and the stride of the axis that a gather or a scatter
         # indexes. For top-k, they describe the k indices in the result.
         instruction = Instruction(
@@ -147,8 +140,7 @@ class _ProgramBuilder:
             span_length=spans.length,
             span_starts=spans.starts.ctypes.data,
             entry_count=operation.entry_count,
-            entry_stride=operation.entry_stride * table_dtype.itemsize,
-            table_type=TABLE_TYPES.index(str(table_dtype).removeprefix("torch.")),
+            entry_stride=operation.entry_stride * FLOAT_BYTES,
         )
         buffer_numbers = [
             self._buffers[operand.memory].number if operand.memory else NO_BUFFER
@@ -200,10 +192,8 @@ def _split_into_spans(operands: Sequence[Operand], *, merges_axes: bool) -> _Spa
 
 
 def _strides_in_bytes(operand: Operand) -> list[int]:
-    # An operand with a memory lies in a buffer, which holds float32 even if the traced tensor held
-    # integers or truth values. Any other operand is a constant, and is read in its own dtype.
-    item_bytes = FLOAT_BYTES if operand.memory else operand.view.itemsize
-    return [stride * item_bytes for stride in operand.view.stride()]
+    # Buffers and constants hold float32, even if the traced tensor held integers or truth values.
+    return [stride * FLOAT_BYTES for stride in operand.view.stride()]
 
 
 def _first_byte(operand: Operand) -> int:

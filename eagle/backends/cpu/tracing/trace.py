@@ -8,6 +8,9 @@ no record: later operations simply read the same storage with other strides.
 
 The records later become a *program*, which is a list of calls of compiled kernels, or *steps*. Each
 memory becomes one of the program's *buffers*, which are contiguous arrays that its steps work on.
+
+A constant may come from the model's weights, as `1 + norm.weight` does. So the trace also keeps a
+way to compute each constant again, for when the weights have been updated.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,10 +22,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from eagle.backends.cpu.kernels.lookup import Lookup
 from eagle.backends.cpu.kernels.matmul import Panels
 from eagle.backends.cpu.kernels.program import Buffer, Program
 from eagle.backends.cpu.kernels.tokenwise import ELEMENTWISE
 from eagle.backends.cpu.tracing.composites import decomposition_of
+from eagle.backends.cpu.tracing.constants import Constants
 from eagle.errors import Unsupported, require
 
 # An `AddSteps` takes a program, a source buffer and a target buffer. It appends to the program the
@@ -91,6 +96,7 @@ class Trace(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.records: list[Record] = []
+        self.constants = Constants()
         self._memories_by_address: dict[int, Memory] = {}
 
     @classmethod
@@ -144,8 +150,10 @@ class Trace(TorchDispatchMode):
         name = func.overloadpacket.__name__
         depends_on_token = any(self.memory_of(value) for value in tree_leaves((args, kwargs)))
         reads_only_a_shape = name.endswith("_like") or name.startswith("new_")
-        if not depends_on_token or reads_only_a_shape or name in _VIEWS_WITHOUT_IS_VIEW_FLAG:
+        if name in _VIEWS_WITHOUT_IS_VIEW_FLAG:
             return func(*args, **kwargs)
+        if not depends_on_token or reads_only_a_shape:
+            return self.constants.compute(func, args, kwargs)
 
         with self:  # The trace is turned on again, so that it records the simpler operations.
             result = _run_as_simpler_operations(func, args, kwargs)
@@ -220,27 +228,20 @@ class Trace(TorchDispatchMode):
         """
         is_constant = self.memory_of(x) is None
         if is_constant:  # A constant is copied, since the model may change it later.
-            x = x.float().clone()
+            x = self.constants.float32_copy(x)
         table = Operand(self.memory_of(x), _at_index_zero(x, dim, index.shape))
         self._record(
             "gather", out, [table, index], entry_count=x.shape[dim], entry_stride=x.stride(dim)
         )
 
     def _record_embedding(self, out: Tensor, weight: Tensor, ids: Tensor, *_: Any) -> None:
-        """Record an embedding lookup as a gather of the rows of `weight`.
-
-        A constant `weight` of floats may be large, so the kernel reads it in place. The kernel can
-        read only floats, so a constant `weight` of any other dtype is converted.
-        """
-        is_constant = self.memory_of(weight) is None
-        if is_constant and not weight.is_floating_point():
-            weight = weight.float()
-        # `table` points at row 0, and the kernel adds `index * entry_stride` to that address.
-        table = Operand(self.memory_of(weight), weight[0].expand_as(out))
-        index = ids[..., None]
-        self._record(
-            "gather", out, [table, index], entry_count=len(weight), entry_stride=weight.stride(0)
-        )
+        """Record a lookup in a constant table. The table may be large, so it is read in place."""
+        require(not self.memory_of(weight), "it computes a table of embeddings", Unsupported)
+        if not weight.is_floating_point():  # The kernel reads only floats.
+            weight = self.constants.float32_copy(weight)
+        lookup = Lookup(weight)
+        self.constants.on_refresh(lookup.follow_table)
+        self.record_call(add_steps=lookup.add_to, source=ids, result=out)
 
     def _record_scatter(self, out: Tensor, x: Tensor, dim: int, index: Tensor, values: Any) -> None:
         """Record `x.scatter(dim, index, values)` as a copy of `x`, and a scatter into that copy."""
@@ -264,6 +265,7 @@ class Trace(TorchDispatchMode):
         is_linear_layer = len(x) == 1 and has_constant_weights
         require(is_linear_layer, "it multiplies matrices that are no linear layer", Unsupported)
         packed_layer = Panels(weight.T, bias)
+        self.constants.on_refresh(lambda: packed_layer.refill(weight.T, bias))
         self.record_call(add_steps=packed_layer.add_to, source=x, result=out)
 
     def _record_addmm(self, out: Tensor, bias: Tensor, x: Tensor, weight: Tensor) -> None:
@@ -300,7 +302,7 @@ class Trace(TorchDispatchMode):
             return value
         if memory := self.memory_of(value):
             return Operand(memory, value.expand(shape))
-        constant = torch.as_tensor(value).to(torch.float32, copy=True)
+        constant = self.constants.float32_copy(torch.as_tensor(value))
         return Operand(None, constant.expand(shape))
 
 
