@@ -59,6 +59,14 @@ class FastTarget(CausalTarget):
     def output_layer(self, get_decoder: GetDecoder) -> OutputLayer:
         return OutputLayer(self._read(_LM_HEAD))
 
+    def output_rows(self, ids: Tensor | None, get_decoder: GetDecoder) -> Tensor:
+        weights = self.files.weights_in_memory
+        if weights is None or ids is None:
+            return super().output_rows(ids, get_decoder)
+        # This runs at every update, where a copy of the whole layer would take a sixth of the time.
+        weight = weights.borrow(self._stored_name(_LM_HEAD))
+        return weight[ids.to(weight.device)].cpu()
+
     def layer_weight(self, layer: int, module: str) -> Tensor:
         return self._read(f"layers.{layer}.{module}.weight")
 
@@ -75,7 +83,7 @@ class FastTarget(CausalTarget):
         """Keep the embeddings and the output layer, which heads read as plain tensors."""
         embeddings_name = _transformers_name(_EMBEDDINGS)
         table = decoder.network.embed_tokens.weight
-        is_tied = weights.original_of(self._stored_name(_LM_HEAD)) == embeddings_name
+        is_tied = weights.are_tied(self._stored_name(_LM_HEAD), embeddings_name)
         return {embeddings_name: table, _LM_HEAD: table if is_tied else weights.read(_LM_HEAD)}
 
     @cached_property

@@ -178,11 +178,8 @@ class Models:
             decoder.weights_version += 1
             decoder.has_mixed_weights = True  # This stays set if the writing is interrupted.
             has_moved = self.target.write_update(weights, decoder)
-            if self._output_layer_copies:
-                lm_head = self.lm_head()
-                for layer, ids in self._output_layer_copies.items():
-                    rows = lm_head if ids is None else lm_head[ids]
-                    layer.refill(rows.to(decoder.device), bias=None)
+            for layer, ids in self._output_layer_copies.items():
+                layer.refill(self.lm_head(ids).to(decoder.device), bias=None)
             for follower in list(self.followers):
                 follower.follow_target()
             decoder.has_mixed_weights = False
@@ -279,9 +276,9 @@ class Models:
         # The lambda lets a target avoid loading the model, if it can read the layer from its files.
         return self.target.output_layer(get_decoder=lambda: self.decoder)
 
-    def lm_head(self) -> Tensor:
-        """Return the output layer's weight [vocab, hidden] on the CPU."""
-        return self.output_layer().weight.cpu()
+    def lm_head(self, ids: Tensor | None = None) -> Tensor:
+        """Return the output layer's weight [vocab, hidden] on the CPU, or only the rows `ids`."""
+        return self.target.output_rows(ids, get_decoder=lambda: self.decoder)
 
     def draft_lm_head(
         self, ids: Tensor | None, precision: Precision | None = None
@@ -304,8 +301,7 @@ class Models:
             return self.decoder.logits
 
         scored_ids = None if scores_all_tokens else ids
-        weight = self.lm_head() if scored_ids is None else self.lm_head()[scored_ids]
-        weight = weight.to(placement.device)
+        weight = self.lm_head(scored_ids).to(placement.device)
         if precision is None:
             layer = placement.backend.pack_rounded(weight.to(placement.dtype))
         else:

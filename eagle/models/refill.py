@@ -6,7 +6,7 @@ say what tensors they were made from. So the same model without weights, its *bl
 the names.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -29,8 +29,9 @@ def refill(model: nn.Module, blueprint: nn.Module, new_tensor: NewTensor, like: 
     Return whether any weights had to move to new memory, because their type could not hold them.
     """
     has_moved = False
+    joiner = _Joiner()
     for path, empty_module in blueprint.named_modules():
-        tensors = _tensors_of(path, empty_module, new_tensor)
+        tensors = _tensors_of(path, empty_module, new_tensor, joiner)
         if not tensors:
             continue
         module = model.get_submodule(path)
@@ -44,14 +45,31 @@ def refill(model: nn.Module, blueprint: nn.Module, new_tensor: NewTensor, like: 
     return has_moved
 
 
-def _tensors_of(path: str, empty_module: nn.Module, new_tensor: NewTensor) -> dict[str, Tensor]:
+def _tensors_of(
+    path: str, empty_module: nn.Module, new_tensor: NewTensor, joiner: "_Joiner"
+) -> dict[str, Tensor]:
     """Return the new value of each tensor that belongs directly to a module, by its attribute."""
     tensors = {}
     for attribute, empty_parts in stored_parts(path, empty_module):
         parts = [part for part in map(new_tensor, empty_parts) if part is not None]
         if parts:
-            tensors[attribute] = torch.cat(parts) if len(parts) > 1 else parts[0]
+            tensors[attribute] = joiner.join(attribute, parts)
     return tensors
+
+
+class _Joiner:
+    """Joins the parts of a `FusedLinear`. It reuses its memory, as new memory is slow to touch."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Tensor] = {}
+
+    def join(self, attribute: str, parts: list[Tensor]) -> Tensor:
+        """Return the joined parts. The result is overwritten by a later call with equal sizes."""
+        if len(parts) == 1:
+            return parts[0]
+        key = (attribute, *((part.shape, part.dtype, part.device) for part in parts))
+        self._results[key] = torch.cat(parts, out=self._results.get(key))
+        return self._results[key]
 
 
 def _refill_linear(

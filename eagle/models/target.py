@@ -197,6 +197,11 @@ class Target(ABC):
         """Return the output layer's weights as ordinary tensors, not in a kernel's layout."""
         return get_decoder().output_layer()
 
+    def output_rows(self, ids: Tensor | None, get_decoder: GetDecoder) -> Tensor:
+        """Return the output layer's weight on the CPU, with only the rows of `ids` if given."""
+        weight = self.output_layer(get_decoder).weight.cpu()
+        return weight if ids is None else weight[ids]
+
     def layer_weight(self, layer: int, module: str) -> Tensor:
         """Read the weight of one module of a layer, such as "mlp.up_proj".
 

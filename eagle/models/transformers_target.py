@@ -78,7 +78,7 @@ class TransformersTarget(CausalTarget):
             if name in tensors and tensors[name] is tensors.get(shared_name):
                 stored_name = self._expected.stored_name(name, weights)
                 require(
-                    weights.original_of(stored_name) == shared_name
+                    weights.are_tied(stored_name, shared_name)
                     or torch.equal(weights.borrow(name), weights.borrow(shared_name)),
                     f"{self.name} ties {name} to {shared_name}, but they differ in {weights.name}; "
                     "load the model again",

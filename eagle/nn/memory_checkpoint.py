@@ -5,7 +5,8 @@ are read only during one load or one update, which then calls `release`.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -59,15 +60,9 @@ class MemoryCheckpoint(Checkpoint):
     def read(self, name: str, rows: int | None = None) -> Tensor:
         return _first_rows(self.borrow(name), rows).to("cpu", copy=True)
 
-    def original_of(self, name: str) -> str:
-        """Return the first name under which the very same tensor appears, as tied weights do."""
-        if name in self._changes:
-            return name
-        return next(
-            other
-            for other, tensor in self._tensors.items()
-            if other not in self._changes and _is_same_tensor(tensor, self._tensors[name])
-        )
+    def are_tied(self, first: str, second: str) -> bool:
+        """Say whether two names stand for the very same tensor."""
+        return self._originals[first] == self._originals[second]
 
     def inspect(self, dtype: torch.dtype) -> None:
         """Hash the tensors, and refuse any with a value that is not finite in `dtype`.
@@ -102,8 +97,17 @@ class MemoryCheckpoint(Checkpoint):
         self._tensors = dict(kept)
         self._changes = {}
 
+    @cached_property
+    def _originals(self) -> dict[str, str]:
+        """For each tensor, the first name under which it appears."""
+        first_names: dict[Hashable, str] = {}
+        return {
+            name: name if name in self._changes else first_names.setdefault(_place_of(tensor), name)
+            for name, tensor in self._tensors.items()
+        }
+
     def _is_tied_copy(self, name: str) -> bool:
-        return len(self.shapes[name]) == 2 and self.original_of(name) != name
+        return len(self.shapes[name]) == 2 and self._originals[name] != name
 
 
 def _is_sharded(tensor: Tensor) -> bool:
@@ -111,12 +115,11 @@ def _is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
-def _is_same_tensor(first: Tensor, second: Tensor) -> bool:
-    if first is second:
-        return True
-    if first.shape != second.shape or _is_sharded(first) or _is_sharded(second):
-        return False
-    return first.data_ptr() == second.data_ptr() and first.stride() == second.stride()
+def _place_of(tensor: Tensor) -> Hashable:
+    """Return a key that is equal for two tensors only if they are the same numbers in memory."""
+    if _is_sharded(tensor):
+        return id(tensor)  # The address of one rank's part says nothing about the other parts.
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _first_rows(tensor: Tensor, rows: int | None) -> Tensor:

@@ -65,7 +65,7 @@ class TrlRollouts:
         make_options(DecodingOptions, decoding, "TrlRollouts")  # This reports a mistake early.
 
         self.model = None
-        self._options = {"adapt_share": _DEFAULT_ADAPT_SHARE} | options
+        self._options: dict[str, Any] = {"adapt_share": _DEFAULT_ADAPT_SHARE} | options
         self._answer_file = None if answer_file is None else Path(answer_file)
         self._log: RolloutLog | None = None
         self._drafter_options: dict[str, str] = {}
@@ -129,7 +129,10 @@ class TrlRollouts:
         return self.model
 
     def _load(self, policy: Any, trainer: Any) -> Model:
-        options = self._options | {"base_model_path": policy, "tokenizer": trainer.processing_class}
+        options: dict[str, Any] = self._options | {
+            "base_model_path": policy,
+            "tokenizer": trainer.processing_class,
+        }
         rank = trainer.accelerator.process_index
         if options.get("adapt") and rank > 0:
             # Each rank's head learns from that rank's rollouts, and so needs a folder of its own.
@@ -173,14 +176,15 @@ class TrlRollouts:
 
 
 def _default_drafter(models: Models, options: dict[str, Any]) -> str:
-    """Choose the drafters: any head or draft model, and the memory of earlier rollouts."""
-    names_a_head = options.get("ea_model_path") or options.get("adapt")
-    if options.get("drafter_path") and not names_a_head:
-        return "auto"
-    if not (names_a_head or has_default_head(models.target)):
-        return "memory+lookup"
-    # The memory drafter cannot run inside a CUDA graph, which saves more than its drafts would.
-    return "auto" if models.graphs else "head+memory"
+    """Choose the head or the draft model if there is one, and otherwise drafters without weights.
+
+    A head drafts alone. In a batch, asking a second drafter costs more time than its drafts save.
+    """
+    if options.get("ea_model_path") or options.get("adapt"):
+        return "head"
+    if options.get("drafter_path"):
+        return "model"
+    return "head" if has_default_head(models.target) else "memory+lookup"
 
 
 def _tokenized(method: Method, prompts: Sequence[Any], trainer: Any) -> list[TokenPrompt]:

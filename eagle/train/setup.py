@@ -200,7 +200,7 @@ class Setup:
                 head.start_from(self.start_head.weights(), statistics)
             else:
                 copy_layers(self.options.shape.copy_layers, head, self.target)
-                head.initialize(statistics, self.models.lm_head()[self.vocabulary.ids])
+                head.initialize(statistics, self.models.lm_head(self.vocabulary.ids))
         return head.train(), statistics
 
     def save(self, folder: Path, head: Head, dtype: str, **provenance: object) -> None:

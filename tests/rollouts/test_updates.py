@@ -168,6 +168,16 @@ def test_a_group_reads_its_prompt_once_and_keeps_the_prompts_order(tiny, variant
     assert sum(counts) == sum(len(ids) + 7 * min(repeated, len(ids)) for ids in PROMPTS)
 
 
+def test_the_memory_drafts_from_a_prompts_rollouts_of_before_an_update(tiny):
+    model = load(tiny().stock, drafter="memory", tree="chain", levels=4, max_new_tokens=20)
+    first = model.generate(PROMPTS[:1], n=4, temperature=0.01, seed=1)
+    policy = deepcopy(tiny().stock)
+    policy.model.norm.weight.data.mul_(1.01)
+    model.update_weights(policy)
+    later = model.generate(PROMPTS[:1], n=4, temperature=0.01, seed=2)
+    assert later.tau > first.tau + 1
+
+
 def rounds_of(model, **options):
     """The drafter's probabilities in every round, which show any stale part of it."""
     answers = model.generate(PROMPTS, max_new_tokens=6, trace_trees=True, **CHAIN | options)

@@ -212,3 +212,21 @@ def test_one_stall_of_the_machine_does_not_end_drafting():
     drafter.guess = stalling
     answer = World().answer(1500, drafter=drafter)
     assert sum(each.accept_length for each in answer.rounds) / len(answer.rounds) > 3
+
+
+def test_a_batch_keeps_drafting_while_its_first_nodes_are_nearly_free():
+    """Reading the weights hides the arithmetic of 16 tokens, and each further token costs."""
+
+    class Roofline(World):
+        def forward(self, batch):
+            self.now += max(0, batch.tokens.numel() / 16 - 1)
+            return super().forward(batch)
+
+    world = Roofline(node_cost=0.05)
+    drafter = Counter(lambda token: 0 if token % 7 < 3 else 3, claims=(0.4, 0.02, 0.01), cost=0.15)
+    drafter.world = world
+    speculation = Speculation({"counter": drafter}, AutoTree(Costs("", None)))
+    engine = Engine(world, speculation, EXACT, Stops(VOCAB), clock=lambda: world.now)
+    answers = engine.generate([make_request([start], 400) for start in range(8)])
+    nodes = [round_.nodes for round_ in answers[0].rounds]
+    assert nodes.count(1) > 0.9 * len(nodes)

@@ -66,7 +66,7 @@ class Student:
             head = stored.kind.cls(stored.config)
             head.start_from(stored.weights(), statistics)
             if is_untrained:
-                head.initialize(statistics, models.lm_head()[self._draft_vocabulary])
+                head.initialize(statistics, models.lm_head(self._draft_vocabulary))
             # Some weights are trained as a fixed scale times a parameter, so that the optimizer
             # sees inputs of unit size. The head still computes the same function.
             scale_weights(head, statistics)

@@ -23,6 +23,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import fmean
 
 from eagle.core.frontier import Frontier, MergedFrontier
 from eagle.core.policy import Limits, NoDraft, RoundResult, TreePolicy, Workload
@@ -37,7 +38,8 @@ from eagle.tree.auto.startup_costs import StartupCosts
 _DECAY = 0.98  # Each round multiplies `_recent_tokens` and `_recent_steps` by this.
 # The node cost is at least this many tokens, even if one more node seems to take no time.
 _MIN_NODE_COST = 0.01
-# The node cost is averaged over this many extra nodes, because the measured times are noisy.
+# The node cost is averaged over this many extra nodes of the whole batch, because the measured
+# times are noisy.
 _SLOPE_SPAN = 3
 
 # Some drafters, such as lookup, often have no guess. After a run of misses they may suddenly be
@@ -112,8 +114,11 @@ class _Round:
 
         # The node cost is the slope of `verify_steps` near the chosen size, converted into tokens.
         # The slope is taken over `_SLOPE_SPAN` nodes, because the measured times are noisy.
-        larger = min(self.size + _SLOPE_SPAN, max_size)
-        smaller = max(larger - _SLOPE_SPAN, 0)
+        # One size more adds a node to every row, so a batch needs fewer sizes. More would reach
+        # from the nearly free first nodes into the steep part of the curve.
+        span = math.ceil(_SLOPE_SPAN / len(self.drafts))
+        larger = min(self.size + span, max_size)
+        smaller = max(larger - span, 0)
         extra_steps = self.verify_steps[larger] - self.verify_steps[smaller]
         self.node_cost = max(_MIN_NODE_COST, self.rate * extra_steps / (larger - smaller))
 
@@ -159,13 +164,17 @@ class _Round:
         return chances
 
     def confidence_of(self, drafter: str) -> float:
-        """Return the highest probability that `drafter` gave a child of the likeliest leaf."""
-        rows_with_leaves = [row for row, row_leaves in enumerate(self.leaves) if row_leaves]
-        # Each row's leaves are sorted, likeliest first.
-        best_row = max(rows_with_leaves, key=lambda row: self.leaves[row][0].chance)
-        best_leaf = self.leaves[best_row][0]
-        proposals = self.frontier.proposals[best_row][best_leaf.path]
-        return max((by_drafter.get(drafter, 0.0) for by_drafter in proposals.values()), default=0.0)
+        """Return the highest probability that `drafter` gave a child of a row's likeliest leaf.
+
+        The result is the mean over the rows, because they all get the same number of nodes.
+        """
+        confidences = []
+        for row_leaves, row_proposals in zip(self.leaves, self.frontier.proposals, strict=True):
+            if row_leaves:  # Each row's leaves are sorted, likeliest first.
+                children = row_proposals[row_leaves[0].path].values()
+                probabilities = [by_drafter.get(drafter, 0.0) for by_drafter in children]
+                confidences.append(max(probabilities, default=0.0))
+        return fmean(confidences)
 
     def expected_tokens(self) -> float:
         """Return the tokens that an average row should emit: its accepted drafts, and one more."""
