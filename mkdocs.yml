@@ -74,6 +74,7 @@ nav:
       - tutorials/train-a-head.md
       - tutorials/write-a-head.md
       - tutorials/images.md
+      - tutorials/reinforcement-learning.md
   - How-to guides:
       - how-to/evaluation.md
       - how-to/replay.md
@@ -83,6 +84,7 @@ nav:
       - how-to/interchange.md
       - how-to/serving.md
       - how-to/learning.md
+      - how-to/rollouts.md
       - how-to/gpu.md
       - how-to/images.md
       - how-to/encoder-decoder.md

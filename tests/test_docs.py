@@ -43,6 +43,7 @@ OTHER_PROGRAMS_FLAGS = {
     "--passages",
     "--report-file",
     "--slow",
+    "--steps",
     "--target-model-dir",
     "--tokenizer-path",
 }

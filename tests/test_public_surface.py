@@ -29,6 +29,7 @@ PUBLIC = {
     "eagle": "Answer Answers EagleError Model SamplingParams __version__ load show_progress",
     "eagle.acceptance": "AcceptRule Noise Sampler Tree Verdict longest_path target_tokens",
     "eagle.drafters": "Committed DraftContext Drafter Drafting Guess",
+    "eagle.rollouts": "TrlRollouts",
     "eagle.evaluation": "difference score stats",
     "eagle.evaluation.plots": """accept_lengths against by_group draft_endings heat_map n_alpha
         pareto round_cost static_tree time_split by_context by_position calibration over_time

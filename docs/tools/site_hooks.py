@@ -34,6 +34,7 @@ PUBLIC_MODULES = (
     "eagle.evaluation",
     "eagle.evaluation.tables",
     "eagle.evaluation.plots",
+    "eagle.rollouts",
     "eagle.model.ea_model",
     "eagle.model.speculator",
 )
