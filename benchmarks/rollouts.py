@@ -46,6 +46,8 @@ grpo = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/grpo.py")))
 
 GROUP_SIZE = 8
 NEW_TOKENS = 192
+WARM_UP_PROMPT = "Tell me a long story about a lighthouse keeper and her cat."
+WARM_UP_TOKENS = 48
 RUN_STEPS = 40
 STEPS_PER_ROW = 10
 UPDATE_TRIALS = 7
@@ -100,10 +102,11 @@ def measure_speed(questions: list[str]) -> None:
             "ours, plain": rollout_arm(trainer, TrlRollouts(drafter="none"), steps),
             "ours, the default": rollout_arm(trainer, TrlRollouts(), steps),
         }
-        # The first steps of a run measure what trees cost, and widen the packed weights.
+        # Once in a run, the automatic tree measures its costs for each size of batch. A run has
+        # hundreds of steps and this benchmark has few, so those measurements are made beforehand.
         for name in list(arms)[1:]:
-            warm_up = [[{"role": "user", "content": "Tell me a story."}]] * len(batches[0])
-            arms[name](warm_up, NEW_TOKENS - 1)
+            for rows in (1, 2, 4, 8, 16):
+                arms[name]([[{"role": "user", "content": WARM_UP_PROMPT}]] * rows, WARM_UP_TOKENS)
         results = race(arms, batches, NEW_TOKENS)
 
         theirs, plain, _default = results.values()

@@ -230,3 +230,10 @@ def test_a_batch_keeps_drafting_while_its_first_nodes_are_nearly_free():
     answers = engine.generate([make_request([start], 400) for start in range(8)])
     nodes = [round_.nodes for round_ in answers[0].rounds]
     assert nodes.count(1) > 0.9 * len(nodes)
+
+
+def test_a_drafter_is_never_asked_where_even_perfect_drafts_would_hardly_pay():
+    drafter = Counter(lambda token: 0)
+    answer = World(node_cost=0.85).answer(300, counter=drafter)
+    assert drafter.guesses == 0
+    assert len(answer.rounds) == 299

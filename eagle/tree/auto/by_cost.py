@@ -60,6 +60,10 @@ _OTHER_CHILDREN_CHANCE = 0.3
 # stall of the machine could make the `Pacer` stop all drafting.
 _MAX_OVERHEAD_STEPS = 0.5
 
+# Drafting a node takes time too, and it may be rejected. So a tree is worth trying only if each of
+# its nodes would save at least this many steps by being accepted.
+_MIN_SAVING_PER_NODE = 0.2
+
 _NO_DRAFT = NoDraft()
 
 
@@ -208,7 +212,7 @@ class CostSizedTree(TreePolicy):
         return (self.levels - 1) * self._max_width
 
     def plan(self, workload: Workload) -> TreePolicy:
-        """Return this policy, or a policy without drafts while the pacer is resting."""
+        """Return this policy, or one without drafts if the pacer rests or no tree could pay."""
         # The engine does not call `observe` after a batch's last round, so `self._round` may be
         # left over. It is cleared, or `observe` would use it for a round that skips `grow`.
         self._round = None
@@ -222,7 +226,20 @@ class CostSizedTree(TreePolicy):
         # A drafter may need time to start on a request, for example to encode its recording.
         # `StartupCosts` weighs that time against the remaining length of the running answers.
         self._startup_costs.start_round(workload.answers)
-        return _NO_DRAFT if self._pacer.is_resting else self
+        self._is_plain_step = self._pacer.is_resting or not self._could_any_tree_pay()
+        return _NO_DRAFT if self._is_plain_step else self
+
+    def _could_any_tree_pay(self) -> bool:
+        """Say whether some tree would be clearly faster than plain steps, if it were all accepted.
+
+        In a large batch none is. Even a trial would be costly there, because the drafters would
+        first have to read every row's text.
+        """
+        verify_steps = self._curve.steps()[: self.nodes + 1]
+        return any(
+            1 + nodes - steps > _MIN_SAVING_PER_NODE * nodes
+            for nodes, steps in enumerate(verify_steps[1:], 1)
+        )
 
     def grow(self, frontier: Frontier, limits: Limits | None = None) -> Tree:
         round_ = self._start_round(frontier.by_drafter())
@@ -256,8 +273,9 @@ class CostSizedTree(TreePolicy):
         self._round = None
         verify_seconds = seconds["verify"] + seconds["other"]
 
-        if self._pacer.is_resting:  # This round drafted nothing, so it was a plain step.
-            self._pacer.record_rest()
+        if self._is_plain_step:
+            if self._pacer.is_resting:
+                self._pacer.record_rest()
             self._curve.observe(0, verify_seconds)
             for estimates in self._estimates.values():
                 estimates.skip_round()
