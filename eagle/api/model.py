@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from eagle import registry
 from eagle.api.answers import Answer, Answers
 from eagle.api.keywords import (
@@ -78,8 +80,9 @@ def load(**options: Any) -> "Model":
 
     Loading is silent. To see its stages, call this inside `with eagle.show_progress():`.
     """
-    model, _models = open_model(options)
-    draft = make_options(GenerateOptions, model._defaults, "eagle.load()").draft
+    models, defaults = open_with_defaults(options)
+    model = Model(models, defaults)
+    draft = make_options(GenerateOptions, defaults, "eagle.load()").draft
 
     drafter_paths = (draft.ea_model_path, draft.drafter_path, draft.adapt)
     if draft.drafter == "auto" and not any(drafter_paths):
@@ -95,14 +98,13 @@ def load(**options: Any) -> "Model":
     return model
 
 
-def open_model(options: Mapping[str, Any]) -> tuple["Model", Models]:
-    """Check the options of `load`, and open the target. No weights are loaded yet."""
+def open_with_defaults(options: Mapping[str, Any]) -> tuple[Models, dict[str, Any]]:
+    """Open the target that the options of `load` name. Return it, and the remaining options."""
     defaults = dict(options)
     tokenizer = defaults.pop("tokenizer", None)
     target_values = {name: defaults.pop(name) for name in options if name in TARGET_OPTION_NAMES}
     make_options(GenerateOptions, defaults, "eagle.load()")
-    models = _open_models(target_values, tokenizer)
-    return Model(models, defaults), models
+    return _open_models(target_values, tokenizer), defaults
 
 
 def method_of(model: "Model", options: Mapping[str, Any]) -> tuple[Method, DecodingOptions]:
@@ -190,7 +192,9 @@ class Model:
                 request = replace(request, logprobs=0, logprobs_follow_temperature=True)
             requests += [request] * settings.n
         max_rows = settings.batch_size if self._limits_rows(options) else settings.n
-        generations = _new_engine(method, settings, max_rows).generate(requests)
+        # A training loop may call this under mixed precision, which would change the logits.
+        with torch.autocast(self._models.placement.device.type, enabled=False):
+            generations = _new_engine(method, settings, max_rows).generate(requests)
 
         levels = method.policy.shape.levels if method.policy else 0
         chat = self._models.target.chat if self._models.target.has_tokenizer else None

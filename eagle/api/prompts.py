@@ -56,6 +56,10 @@ def is_raw(prompt: Prompt) -> bool:
 
 def _chat_prompt(target: Target, messages: list[Any], system_prompt: str | None) -> TokenPrompt:
     """Apply the chat template. `system_prompt` is ignored if a system message comes first."""
+    require(
+        target.has_tokenizer or not target.is_in_training,
+        f"{target.name} has no tokenizer; give one to eagle.load, or give token ids as the prompt",
+    )
     if system_prompt and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system_prompt}, *messages]
     return target.chat.prompt(messages)

@@ -57,7 +57,7 @@ def top_logprobs_wanted(answers: Sequence[Generation], *, scores_every_answer: b
 
 
 def tempered(logits: Tensor, answers: Sequence[Generation]) -> Tensor:
-    """Divide each row of `logits` [rows, positions, vocab] by the temperature of its scores."""
+    """Divide each row of `logits` [rows, positions, vocab] by its temperature, if it asks."""
     temperatures = []
     for answer in answers:
         request = answer.request

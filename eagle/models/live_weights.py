@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import transformers
 from torch import Tensor, nn
 
 from eagle.errors import EagleError, require, some_of
@@ -44,11 +45,21 @@ def weights_of(source: WeightSource, name: str) -> MemoryCheckpoint:
 
 
 def unwrapped(model: nn.Module) -> Any:
-    """Return transformers' own model inside any wrappers, or None if there is none."""
-    import transformers
+    """Return transformers' own model inside any wrappers, or None if there is none.
 
-    models = (item for item in model.modules() if isinstance(item, transformers.PreTrainedModel))
-    return next(models, None)
+    A wrapper is refused if leaving it out would give another model than the caller's.
+    """
+    if isinstance(model, transformers.PreTrainedModel):
+        return model
+    wrapper = type(model).__name__
+    configs = getattr(model, "peft_config", {}).values()
+    require(
+        not any(config.is_prompt_learning for config in configs),
+        f"this {wrapper} learns a prompt or a prefix, and only a LoRA adapter can be merged",
+    )
+    inner_models = {unwrapped(child) for child in model.children()} - {None}
+    require(len(inner_models) < 2, f"this {wrapper} holds several models; give the one to use")
+    return next(iter(inner_models), None)
 
 
 def _weights_of_module(model: nn.Module, name: str) -> MemoryCheckpoint:
@@ -74,17 +85,26 @@ def _weights_of_module(model: nn.Module, name: str) -> MemoryCheckpoint:
         if not _ADAPTER_TENSOR.search(key)
     ]
     weights = MemoryCheckpoint(_with_plain_names(base_tensors, name), name)
+    transposed_names = {
+        _weight_name(path)
+        for path, layer in model.named_modules()
+        if getattr(layer, "fan_in_fan_out", False)
+    }
     for adapter in adapters:
         adapter.check_fit(weights.shapes)
         for key in adapter.changed:
-            weights.change(key, partial(_merged, adapters))
+            weights.change(key, partial(_merged, adapters, key in transposed_names))
     return weights
 
 
-def _merged(adapters: list[Lora], name: str, weight: Tensor) -> Tensor:
+def _merged(adapters: list[Lora], is_transposed: bool, name: str, weight: Tensor) -> Tensor:
     for adapter in adapters:
-        weight = adapter.merged(name, weight)
+        weight = adapter.merged(name, weight, is_transposed=is_transposed)
     return weight
+
+
+def _weight_name(layer_path: str) -> str:
+    return _INNER_WRAPPERS.sub("", f"{layer_path}.weight")
 
 
 def _active_adapters(model: Any, name: str) -> Iterator[Lora]:
@@ -107,7 +127,8 @@ def _active_adapters(model: Any, name: str) -> Iterator[Lora]:
             model, adapter_name=adapter_name, save_embedding_layers=False
         )
         if any(adapter_name in layer.merged_adapters for layer in layers):
-            # A layer that was trained in full is never merged, so only those tensors still apply.
+            # The base already holds the low-rank changes. It never holds the copies of the layers
+            # in `modules_to_save`, so those are kept.
             tensors = {key: tensor for key, tensor in tensors.items() if ".lora_" not in key}
         # PiSSA and its like change the base as they start. This model holds the changed base, so
         # the way that the adapter began does not matter.
@@ -115,6 +136,11 @@ def _active_adapters(model: Any, name: str) -> Iterator[Lora]:
         adapter = Lora(
             config, MemoryCheckpoint(_with_plain_names(tensors.items(), name), name), name
         )
+        adapter.scales = {
+            _weight_name(path): layer.scaling[adapter_name]
+            for path, layer in model.named_modules()
+            if isinstance(layer, peft.tuners.lora.LoraLayer) and adapter_name in layer.scaling
+        }
         if getattr(model.config, "tie_word_embeddings", False):
             adapter.tie_output_layer()
         yield adapter
@@ -122,7 +148,7 @@ def _active_adapters(model: Any, name: str) -> Iterator[Lora]:
 
 def _pairs_in(source: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     mistake = f"{name} must be a module, a state dict, or pairs of a name and a tensor"
-    require(isinstance(source, Iterable), mistake)
+    require(isinstance(source, Iterable) and not isinstance(source, str), mistake)
     # A generator may reuse or free a tensor's memory as it goes on to the next. All the tensors are
     # checked before any is used, so they must be copied.
     must_copy = isinstance(source, Iterator)

@@ -34,6 +34,7 @@ from eagle.models.placement import Placement, place
 from eagle.models.pool_size import size_pool
 from eagle.models.target import Target
 from eagle.nn.linear import PackedLinear
+from eagle.nn.memory_checkpoint import MemoryCheckpoint
 from eagle.options import Precision, SamplingOptions, TargetOptions
 from eagle.text.chat_templates import given_template
 from eagle.tree.auto.costs import Costs
@@ -163,32 +164,34 @@ class Models:
 
     # Weights that change
 
-    @torch.inference_mode()
     def update_weights(self, source: WeightSource) -> None:
         """Replace the target's weights in place, and all that has been derived from them.
 
         If `source` is refused, nothing has changed. See `Model.update_weights`.
         """
-        with self.lock:
-            decoder = self.decoder
+        with self.lock, torch.inference_mode(False), torch.no_grad():
             weights = weights_of(source, "the update")
-            self.target.check_update(weights, decoder, self.placement.dtype)
+            self.target.check_update(weights, self.decoder, self.placement.dtype)
+            self._write_update(weights)
 
-            # Each engine sees the new version at its next step, and drops what it has cached.
-            decoder.weights_version += 1
-            decoder.has_mixed_weights = True  # This stays set if the writing is interrupted.
-            has_moved = self.target.write_update(weights, decoder)
-            for layer, ids in self._output_layer_copies.items():
-                layer.refill(self.lm_head(ids).to(decoder.device), bias=None)
-            for follower in list(self.followers):
-                follower.follow_target()
-            decoder.has_mixed_weights = False
+    @torch.inference_mode()  # Some of the loaded tensors can be overwritten only in this mode.
+    def _write_update(self, weights: MemoryCheckpoint) -> None:
+        decoder = self.decoder
+        # Each engine sees the new version at its next step, and drops what it has cached.
+        decoder.weights_version += 1
+        decoder.has_mixed_weights = True  # This stays set if the writing is interrupted.
+        has_moved = self.target.write_update(weights, decoder)
+        for layer, ids in self._output_layer_copies.items():
+            layer.refill(self.lm_head(ids).to(decoder.device), bias=None)
+        for follower in list(self.followers):
+            follower.follow_target()
+        decoder.has_mixed_weights = False
 
-            if has_moved:
-                # The weights have a wider type now, so a step takes longer than was measured.
-                self.costs.forget()
-                if self.graphs:
-                    self.graphs.forget()
+        if has_moved:
+            # The weights have a wider type now, so decoding takes longer than was measured.
+            self.costs.forget()
+            if self.graphs:
+                self.graphs.forget()
 
     # What a run records
 

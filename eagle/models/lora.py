@@ -57,6 +57,8 @@ class Lora:
         self._refuse_other_methods()
         self._check_trained_tokens()
         self.checkpoint = checkpoint
+        self.scales: dict[str, float] = {}
+        """For a live model, each weight's present factor of B @ A. It overrides the config's."""
 
         # self._parts[tensor's name in the base][part] is that part's name in the adapter's file.
         self._parts: dict[str, dict[str, str]] = defaultdict(dict)
@@ -148,10 +150,12 @@ class Lora:
             # table.
             self._parts[_OUTPUT_LAYER].setdefault("replacement", embedding_parts["replacement"])
 
-    def merged(self, name: str, weight: Tensor) -> Tensor:
+    def merged(self, name: str, weight: Tensor, *, is_transposed: bool = False) -> Tensor:
         """Return the base's tensor `weight`, whose name is `name`, with the adapter applied.
 
         A changed tensor is float32, because a narrower type would round much of the change away.
+        `is_transposed` says that the weight is [inputs, outputs], as in GPT-2's layers. The
+        config's `fan_in_fan_out` cannot tell that, as PEFT overwrites it for each layer in turn.
         """
         if name not in self._parts:
             return weight
@@ -165,7 +169,9 @@ class Lora:
         misfit = f"{self._name} does not fit {name} of its base model"
         try:
             if parts.keys() & {"A", "B", "magnitude"}:
-                merged = self._with_low_rank_change(name, merged, parts)
+                # A caller's mixed precision would round the product of A and B.
+                with torch.autocast(weight.device.type, enabled=False):
+                    merged = self._with_low_rank_change(name, merged, parts, is_transposed)
             if "rows" in parts:
                 token_ids = self._trained_tokens(stored_names["rows"])
                 indices = torch.tensor(token_ids, device=weight.device)
@@ -210,13 +216,12 @@ class Lora:
                 f"{self._name}: trainable_token_indices must hold lists of integers",
             )
 
-    def _with_low_rank_change(self, name: str, weight: Tensor, parts: dict[str, Tensor]) -> Tensor:
+    def _with_low_rank_change(
+        self, name: str, weight: Tensor, parts: dict[str, Tensor], is_transposed: bool
+    ) -> Tensor:
         """Return `weight` plus the scaled product B @ A, rescaled if there is a "magnitude"."""
-        # B @ A is [outputs, inputs]. Embeddings are stored the other way round, and so are all of
-        # GPT-2's matrices except its output layer.
-        is_embedding = self._parts[name]["A"].endswith("lora_embedding_A")
-        is_gpt2_matrix = self.config.get("fan_in_fan_out") and name != _OUTPUT_LAYER
-        is_transposed = is_embedding or is_gpt2_matrix
+        # B @ A is [outputs, inputs]. Embeddings are stored the other way round.
+        is_transposed |= self._parts[name]["A"].endswith("lora_embedding_A")
         if is_transposed:
             weight = weight.T
 
@@ -229,6 +234,8 @@ class Lora:
 
     def _scale(self, name: str, rank: int) -> float:
         """Return the factor of B @ A: alpha / rank, or alpha / sqrt(rank) for rsLoRA."""
+        if name in self.scales:
+            return self.scales[name]
         module = name.removesuffix(".weight")
         alpha = self.config.get("lora_alpha", _DEFAULT_ALPHA)
         alpha_by_pattern = self.config.get("alpha_pattern") or {}

@@ -12,9 +12,10 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
-from eagle.errors import EagleError, require
+from eagle.errors import require
 from eagle.models.files import TargetFiles
 from eagle.models.live_weights import unwrapped, weights_of
 
@@ -35,6 +36,11 @@ class ModelObjectFiles(TargetFiles):
             f"{name} has an encoder, so it must be loaded from its folder",
         )
         require(
+            plain_model.get_output_embeddings() is not None,
+            f"{name} is a {type(plain_model).__name__}, which has no output layer; load it with "
+            "AutoModelForCausalLM",
+        )
+        require(
             tokenizer is None or hasattr(tokenizer, "save_pretrained"),
             "tokenizer must be a tokenizer or a processor of transformers",
         )
@@ -48,7 +54,7 @@ class ModelObjectFiles(TargetFiles):
 
         self.name = name
         self.step_downs.subject = name
-        self.origin = _open_origin(plain_model.name_or_path)
+        self.origin = _open_origin(plain_model)
         if tokenizer is None and self.origin:
             self.tokenizer_folder = self.origin.tokenizer_folder
             self.processor_folder = self.origin.processor_folder
@@ -68,13 +74,21 @@ def _save_configs(model: Any, folder: Path) -> None:
         generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _open_origin(name: str) -> TargetFiles | None:
-    """Return the files that a model was loaded from, or None if it has none that can be read."""
-    if not name:
+def _open_origin(model: Any) -> TargetFiles | None:
+    """Return the files that a model was loaded from, or None if they are not on this machine."""
+    folder = model.name_or_path
+    if not folder:
         return None
     try:
-        origin = TargetFiles(name)
+        if not Path(folder).is_dir():
+            # Only the very revision that was loaded will do, and nothing is downloaded.
+            revision = getattr(model.config, "_commit_hash", None)
+            config_file = try_to_load_from_cache(folder, "config.json", revision=revision)
+            if not isinstance(config_file, str):
+                return None
+            folder = str(Path(config_file).parent)
+        origin = TargetFiles(folder)
         origin.fingerprint()  # The hash is kept, in case a trainer later saves over these files.
-    except EagleError:
+    except ValueError:  # This is our own error, or the Hub's for a name that is no repository's.
         return None
     return origin

@@ -17,8 +17,8 @@ from eagle.models.hf.experts import PackedExperts
 from eagle.nn.linear import PackedLinear
 from eagle.nn.weights import stored_parts
 
-# It returns the new value of the tensor that the blueprint has under a name, or None if that tensor
-# is computed and never stored, as RoPE's frequencies are.
+# A `NewTensor` takes a tensor's name in the blueprint, and returns its new value. It returns None
+# for a tensor that is computed and never stored, as RoPE's frequencies are.
 NewTensor = Callable[[str], Tensor | None]
 
 

@@ -126,7 +126,7 @@ class Target(ABC):
 
     @property
     def ancestors(self) -> frozenset[str]:
-        """The fingerprints of these weights, and of those that they were loaded or trained from.
+        """The fingerprints of these weights, of those first loaded, and of their folder's.
 
         A head that was made for any of those suits this target too.
         """

@@ -52,9 +52,10 @@ class MemoryCheckpoint(Checkpoint):
             f"this step reads all the target's weights, but those of {self.name} came from memory "
             "and were not kept; save the model, and load it from its folder",
         )
-        tensor: Any = self._tensors[name].detach()
-        if _is_sharded(tensor):
-            tensor = tensor.full_tensor()  # Every rank gets here in the same order.
+        with torch.inference_mode(False):  # A sharded tensor cannot be detached in that mode.
+            tensor: Any = self._tensors[name].detach()
+            if _is_sharded(tensor):
+                tensor = tensor.full_tensor()  # Every rank gets here in the same order.
         return self._changes[name](name, tensor) if name in self._changes else tensor
 
     def read(self, name: str, rows: int | None = None) -> Tensor:
@@ -67,9 +68,9 @@ class MemoryCheckpoint(Checkpoint):
     def inspect(self, dtype: torch.dtype) -> None:
         """Hash the tensors, and refuse any with a value that is not finite in `dtype`.
 
-        A hash of every byte would take longer than the whole update. So the digest covers the sum
-        of the bits of each row, which changes if any one weight does. It never equals the digest of
-        a folder. The fingerprint does, if the weights are the same.
+        A hash of every byte would take longer than the whole update. So the digest covers each
+        tensor's first row, and a checksum of each row and each column. It never equals the digest
+        of a folder. The fingerprint does, if the weights are the same.
         """
         hasher = hashlib.sha256()
         first_rows = {}
@@ -82,7 +83,8 @@ class MemoryCheckpoint(Checkpoint):
                 not_finite.append(name)
             first_rows[name] = _first_rows(tensor, 1).to("cpu", copy=True)
             hasher.update(name.encode())
-            hasher.update(_row_checksums(tensor).cpu().numpy().data)
+            hasher.update(first_rows[name].float().numpy().tobytes())
+            hasher.update(_checksums(tensor).cpu().numpy().data)
 
         dtype_name = str(dtype).removeprefix("torch.")
         require(
@@ -133,8 +135,8 @@ def _is_finite_in(dtype: torch.dtype, tensor: Tensor) -> bool:
     return bool(extremes.to(dtype).isfinite().all())
 
 
-def _row_checksums(tensor: Tensor) -> Tensor:
-    """Add up the bits of each row as integers. Unlike a sum of floats, this is never rounded."""
+def _checksums(tensor: Tensor) -> Tensor:
+    """Add up the bits of each row and of each column as integers, which are never rounded."""
     integer_type = _INTEGER_OF_SIZE[tensor.itemsize]
-    bits = torch.atleast_2d(tensor).contiguous().view(integer_type)
-    return bits.sum(-1, dtype=integer_type)
+    bits = torch.atleast_2d(tensor).contiguous().view(integer_type).flatten(0, -2)
+    return torch.cat([bits.sum(axis, dtype=integer_type) for axis in (0, 1)])

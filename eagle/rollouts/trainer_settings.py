@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import fields
 from typing import Any
 
 from eagle.errors import require, some_of
+from eagle.options import SamplingParams
 
 # These settings of transformers' `generate` mean the same here, under our option's name.
 _OPTION_OF_SETTING = {
@@ -21,9 +23,8 @@ _OPTION_OF_SETTING = {
     "bad_words_ids": "bad_words_ids",
     "stop_strings": "stop",
 }
-# These settings do not change which tokens are sampled, apart from `do_sample`, which is read.
-_OTHER_KNOWN_SETTINGS = {
-    "do_sample",
+# These settings do not change which tokens are sampled.
+_IGNORED_SETTINGS = {
     "bos_token_id",
     "pad_token_id",
     "use_cache",
@@ -31,8 +32,10 @@ _OTHER_KNOWN_SETTINGS = {
     "disable_compile",
     "transformers_version",
 }
-OPTIONS_OF_TRAINER = {*_OPTION_OF_SETTING.values(), "seed", "system_prompt", "chat_template"}
-"""The options of `eagle.load` that the trainer decides."""
+# The trainer assumes that the samples come from its own settings, so it alone may decide these
+# options. `top_k` is a tree's width here, but would be mistaken for the trainer's option.
+OPTIONS_OF_TRAINER = {option.name for option in fields(SamplingParams)}
+OPTIONS_OF_TRAINER |= {"base_model_path", "tokenizer", "chat_template", "system_prompt", "top_k"}
 
 
 def refuse_unsupported(trainer: Any) -> None:
@@ -51,15 +54,12 @@ def refuse_unsupported(trainer: Any) -> None:
 def sampling_options(trainer: Any) -> dict[str, Any]:
     """Return the options under which we sample as the trainer's own generation would."""
     settings = trainer.generation_config.to_diff_dict()
-    unknown = settings.keys() - _OPTION_OF_SETTING.keys() - _OTHER_KNOWN_SETTINGS
+    unknown = settings.keys() - _OPTION_OF_SETTING.keys() - _IGNORED_SETTINGS - {"do_sample"}
     require(not unknown, f"TrlRollouts cannot follow the generation_kwargs {some_of(unknown)}")
 
-    options: dict[str, Any] = {
-        # TRL leaves these two out to turn them off. Our own defaults would turn them on.
-        "max_new_tokens": 2**31,
-        "min_p": 0.0,
-        "seed": trainer.args.seed,
-    }
+    options: dict[str, Any] = {"seed": trainer.args.seed}
+    # If TRL leaves the next two settings out, they are off. Our own defaults could turn them on.
+    options |= {"max_new_tokens": 2**31, "min_p": 0.0}
     for setting, option in _OPTION_OF_SETTING.items():
         if settings.get(setting) is not None:
             options[option] = settings[setting]
@@ -83,7 +83,7 @@ def whole_policy(trainer: Any) -> Iterator[Any]:
             import deepspeed
 
             gathered.enter_context(deepspeed.zero.GatheredParameters(list(policy.parameters())))
-        # This acts only under the first version of FSDP. The second is gathered tensor by tensor.
+        # This gathers the weights of FSDP1. Under FSDP2, each weight is gathered when it is read.
         gathered.enter_context(
             trainer._dist.summon_full_params(trainer.model_wrapped, writeback=False)
         )

@@ -4,10 +4,12 @@ Each call copies the trainer's weights into the target, samples one completion f
 logs what that cost. The trainer has already repeated each prompt for every sample of its group.
 """
 
+import logging
 import os
 import time
+import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from typing import Any
 import torch
 
 from eagle.api.keywords import TARGET_OPTION_NAMES, DecodingOptions
-from eagle.api.model import Model, method_of, open_model
+from eagle.api.model import Model, method_of, open_with_defaults
 from eagle.backends.devices import hardware_of
 from eagle.builder.method import Method
 from eagle.conversations.image_parts import with_standard_images
@@ -26,6 +28,7 @@ from eagle.errors import import_extra, require, some_of
 from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.answers.schema import EVALUATION_ROLLOUTS, TRAINING_ROLLOUTS
 from eagle.models.loaded import Models
+from eagle.options import TargetOptions
 from eagle.rollouts.rollout_log import RolloutLog
 from eagle.rollouts.trainer_settings import (
     OPTIONS_OF_TRAINER,
@@ -36,8 +39,8 @@ from eagle.rollouts.trainer_settings import (
 from eagle.text.token_prompt import TokenPrompt
 from eagle.utils.option_files import make_options
 
-_DEFAULT_ADAPT_SHARE = 0.1  # Training never pauses, so learning would otherwise have no limit.
-_OPTIONS_OF_POLICY = {"base_model_path", "tokenizer"}
+# Without a limit, the head would learn after every batch, and the policy's training would wait.
+_DEFAULT_ADAPT_SHARE = 0.1
 
 
 class TrlRollouts:
@@ -59,26 +62,37 @@ class TrlRollouts:
         self, *, answer_file: str | os.PathLike[str] | None = None, **options: Any
     ) -> None:
         import_extra("trl", "rl")
-        taken = options.keys() & (OPTIONS_OF_TRAINER | _OPTIONS_OF_POLICY)
+        taken = options.keys() & OPTIONS_OF_TRAINER
         require(not taken, f"TrlRollouts takes {some_of(taken)} from the trainer; set it there")
-        decoding = {name: options[name] for name in options if name not in TARGET_OPTION_NAMES}
-        make_options(DecodingOptions, decoding, "TrlRollouts")  # This reports a mistake early.
+        # The options are built here only to report a mistake before training starts.
+        target_values = {name: options[name] for name in options if name in TARGET_OPTION_NAMES}
+        decoding_values = {name: options[name] for name in options if name not in target_values}
+        target = make_options(TargetOptions, target_values, "TrlRollouts")
+        make_options(DecodingOptions, decoding_values, "TrlRollouts")
+        if target.quantize != "none":
+            logging.getLogger(__name__).warning(
+                "with quantize, the samples come from a rounded copy of the policy, and TRL does "
+                "not correct for that"
+            )
 
         self.model = None
         self._options: dict[str, Any] = {"adapt_share": _DEFAULT_ADAPT_SHARE} | options
         self._answer_file = None if answer_file is None else Path(answer_file)
         self._log: RolloutLog | None = None
-        self._drafter_options: dict[str, str] = {}
+        self._trainer: Callable[[], Any] = lambda: None  # This is a weak reference.
+        self._trainer_state: Any = None
         self._step: int | None = None
         self._calls_in_step = Counter[str]()
 
     def __call__(self, prompts: Sequence[Any], trainer: Any) -> dict[str, list[Any]]:
         """Return one completion for each prompt, with the log-probability of each of its tokens."""
         refuse_unsupported(trainer)
+        self._notice_new_run(trainer)
+
         # Loading a drafter and training one draw random numbers, which would shift the trainer's.
         device = trainer.accelerator.device
         gpus = [device] if hardware_of(device).has_own_memory else []
-        with torch.random.fork_rng(devices=gpus):
+        with torch.random.fork_rng(devices=gpus), torch.autocast(device.type, enabled=False):
             answers = self._roll_out(prompts, trainer)
         return {
             "prompt_ids": [answer.request.prompt for answer in answers],
@@ -88,6 +102,16 @@ class TrlRollouts:
             ],
         }
 
+    def _notice_new_run(self, trainer: Any) -> None:
+        """Forget an earlier run. Each call of `trainer.train` gives the trainer a new `state`."""
+        if trainer is not self._trainer():
+            self._trainer = weakref.ref(trainer)
+            self.model = None
+        if trainer.state is not self._trainer_state:
+            self._trainer_state = trainer.state
+            self._log = None
+            self._step = None
+
     def _roll_out(self, prompts: Sequence[Any], trainer: Any) -> list[Generation]:
         category = TRAINING_ROLLOUTS if trainer.model.training else EVALUATION_ROLLOUTS
         sampling = sampling_options(trainer)
@@ -96,9 +120,15 @@ class TrlRollouts:
         model = self._with_weights_of(trainer)
         update_seconds = time.perf_counter() - start_time
 
-        method, settings = method_of(model, sampling | self._drafter_options)
+        method, settings = method_of(model, sampling)
+        require(
+            not method.is_lossy,
+            "this acceptance rule would change the distribution of the policy's samples",
+        )
         if self._answer_file and self._log is None:
             self._log = self._open_log(self._answer_file, method, settings, trainer)
+        if self._log and trainer.accelerator.is_main_process:
+            self._log.prepare(trainer.state.global_step, category)
 
         seeds = self._seeds(trainer, category, len(prompts))
         requests = _requests(method, _tokenized(method, prompts, trainer), seeds)
@@ -106,7 +136,8 @@ class TrlRollouts:
             settings.batch_size if "batch_size" in self._options else None,
             traces=settings.trace_trees,
             prefill_chunk=settings.prefill_chunk,
-            learns="between_batches",
+            # No drafter learns from an evaluation's prompts.
+            learns="between_batches" if category == TRAINING_ROLLOUTS else "never",
         )
         answers = engine.generate(requests)
         _log_metrics(trainer, method, answers, time.perf_counter() - start_time, update_seconds)
@@ -139,10 +170,9 @@ class TrlRollouts:
             folder = Path(options["adapt"])
             options["adapt"] = folder.with_name(f"{folder.name}-rank{rank}")
 
-        model, models = open_model(options)
-        if "drafter" not in options:
-            self._drafter_options = {"drafter": _default_drafter(models, options)}
-        method, _settings = method_of(model, self._drafter_options)
+        models, defaults = open_with_defaults(options)
+        model = Model(models, {"drafter": _default_drafter(models, options)} | defaults)
+        method, _settings = method_of(model, {})
         method.load()
         return model
 
@@ -169,10 +199,7 @@ class TrlRollouts:
         rows = trainer.args.generation_batch_size // trainer.accelerator.num_processes
         if "batch_size" in self._options:
             rows = settings.batch_size
-        log = RolloutLog(path, method, trainer.num_generations, rows, traces=settings.trace_trees)
-        if trainer.accelerator.is_main_process:
-            log.prepare(is_resumed=trainer.state.global_step > 0)
-        return log
+        return RolloutLog(path, method, trainer.num_generations, rows, traces=settings.trace_trees)
 
 
 def _default_drafter(models: Models, options: dict[str, Any]) -> str:
@@ -205,6 +232,13 @@ def _requests(method: Method, prompts: list[TokenPrompt], seeds: list[int]) -> l
 
     TRL counts a completion that ends at any other token as cut off.
     """
+    stops = method.models.stops
+    longest = min(max(map(len, prompts)) + method.sampling.max_new_tokens, stops.context_length)
+    require(
+        stops.cache_tokens is None or longest <= stops.cache_tokens,
+        f"a prompt and its completion may take {longest} tokens, so cache_tokens would cut "
+        "completions short; raise it, or lower max_completion_length",
+    )
     return [
         replace(
             request,

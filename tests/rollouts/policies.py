@@ -1,5 +1,6 @@
 """Tiny policies, a way to train them a little, and what a loaded target makes of them."""
 
+import sys
 from copy import deepcopy
 
 import torch
@@ -47,3 +48,24 @@ def saved(policy, folder="saved"):
     policy.save_pretrained(folder)
     support.byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def check_on_a_rank_of_fsdp(folder):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from transformers import AutoModelForCausalLM
+
+    torch.distributed.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (2,))
+    start = AutoModelForCausalLM.from_pretrained(folder)
+    policy = trained(start)
+    expected = samples(load(policy))
+
+    model = load(fully_shard(start, mesh=mesh))
+    assert samples(model) != expected
+    model.update_weights(fully_shard(policy, mesh=mesh))
+    assert samples(model) == expected
+
+
+if __name__ == "__main__":
+    check_on_a_rank_of_fsdp(sys.argv[1])

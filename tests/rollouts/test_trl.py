@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -75,10 +76,13 @@ def test_a_resumed_run_is_the_same_run_and_its_file_counts_each_step_once(tiny, 
 
     whole = run()
     before = stats("run.jsonl")["per_step"]
+    shutil.copy("run.jsonl", "whole.jsonl")
     resumed = run(resume="out/checkpoint-2")
     assert_same_run(whole._replace(completions=whole.completions[3:]), resumed)  # An epoch has 3.
     after = stats("run.jsonl")["per_step"]
     assert [step["new_tokens"] for step in after] == [step["new_tokens"] for step in before]
+    assert support.eagle("equal", "run.jsonl", "whole.jsonl") == 0
+    assert {line["step"] for line in support.read_lines("run.abandoned.jsonl")} == {2, 3}
 
     text = Path("run.jsonl").read_text()
     with pytest.raises(eagle.EagleError, match="holds the rollouts of an earlier run"):
@@ -122,6 +126,28 @@ def test_prompts_and_sampling_are_the_trainers_own(tiny, is_chat):
     assert list(map(len, ours["logprobs"])) == list(map(len, completion_ids))
 
 
+def test_an_object_that_is_used_again_starts_a_new_run(tiny):
+    rollouts = TrlRollouts(drafter="none")
+    first = grpo.train(tiny().folder, rollouts, max_steps=1)
+    assert_same_run(first, grpo.train(tiny().folder, rollouts, max_steps=1))
+
+    logging = TrlRollouts(drafter="none", answer_file="new/run.jsonl")
+    trainer = grpo.trainer_for(tiny().folder, logging, max_steps=1)
+    trainer.evaluate()
+    trainer.train()
+    with pytest.raises(eagle.EagleError, match="an earlier run"):
+        trainer.train()
+
+
+def test_two_runs_cannot_share_a_file(tiny):
+    trainer = grpo.trainer_for(tiny().folder, None, is_chat=False)
+    first, second = (TrlRollouts(drafter="none", answer_file="run.jsonl") for _ in range(2))
+    first(["a"], trainer)
+    second(["a"], trainer)
+    with pytest.raises(eagle.EagleError, match="another run has changed"):
+        first(["a"], trainer)
+
+
 def test_the_trainers_seed_decides_the_samples(tiny):
     def first_samples(seed):
         trainer = grpo.trainer_for(tiny().folder, None, is_chat=False, seed=seed)
@@ -135,6 +161,14 @@ def test_what_cannot_be_followed_is_refused(tiny):
         TrlRollouts(temperature=0.5)
     with pytest.raises(eagle.EagleError, match="unknown options: levles"):
         TrlRollouts(levles=3)
+    with pytest.raises(eagle.EagleError, match="takes presence_penalty from the trainer"):
+        TrlRollouts(presence_penalty=2)
+    trainer = grpo.trainer_for(tiny().folder, None)
+    with pytest.raises(eagle.EagleError, match="would cut completions short"):
+        TrlRollouts(cache_tokens=12)(["a"], trainer)
+    with pytest.raises(eagle.EagleError, match="would change the distribution"):
+        TrlRollouts(drafter="lookup", accept="typical")(["a"], trainer)
+
     trainer = grpo.trainer_for(tiny().folder, None, generation_kwargs={"typical_p": 0.5})
     with pytest.raises(eagle.EagleError, match="generation_kwargs typical_p"):
         TrlRollouts()(["a"], trainer)

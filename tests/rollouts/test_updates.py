@@ -2,6 +2,9 @@
 
 import gc
 import math
+import os
+import subprocess
+import sys
 from copy import deepcopy
 
 import psutil
@@ -104,6 +107,7 @@ def check_against_its_own_forward(model, policy):
         ("llama", {"target_modules": ["embed_tokens", "q_proj"], "alpha_pattern": {"q_proj": 20}}),
         ("llama", {"trainable_token_indices": [5, 6]}),
         ("gpt2", {"fan_in_fan_out": True}),
+        ("gpt2", {"target_modules": ["attn.c_proj", "lm_head"]}),
         ("qwen3.5", {}),
     ],
 )
@@ -132,6 +136,58 @@ def test_an_adapter_counts_once_if_merged_and_not_at_all_if_disabled_or_inactive
     check_against_its_own_forward(model, policy)
     with pytest.raises(eagle.EagleError, match="give the model itself"):
         model.update_weights(policy.state_dict())
+
+
+@pytest.mark.needs("peft")
+def test_a_saved_adapter_of_transposed_and_ordinary_layers_is_merged_rightly(tiny):
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(tiny("gpt2").folder)
+    policy = trained(
+        with_lora(base, target_modules=["attn.c_proj", "lm_head"]).eval(), only="lora_"
+    )
+    check_against_its_own_forward(load(saved(policy)), policy)
+
+
+@pytest.mark.needs("peft")
+def test_a_rescaled_adapter_counts_and_the_callers_mixed_precision_does_not(tiny):
+    import peft
+
+    policy = trained(with_lora(tiny().stock).eval(), only="lora_")
+    model = load(policy, kernels="plain")
+    with peft.helpers.rescale_adapter_scale(policy, 3.0):
+        with torch.autocast("cpu", torch.bfloat16):
+            model.update_weights(policy)
+            under_autocast = samples(model)
+        check_against_its_own_forward(model, policy)
+    assert samples(model) == under_autocast
+
+
+@pytest.mark.needs("peft")
+def test_a_wrapper_that_changes_the_model_is_refused(tiny):
+    import peft
+
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(eagle.EagleError, match="learns a prompt"):
+        load(peft.get_peft_model(deepcopy(tiny().stock), config))
+    with pytest.raises(eagle.EagleError, match="holds several models"):
+        load(torch.nn.ModuleList([tiny().stock, deepcopy(tiny().stock)]))
+    with pytest.raises(eagle.EagleError, match="has no output layer"):
+        load(tiny().stock.model)
+
+
+def test_a_pad_token_does_not_keep_gpt2_from_being_compiled(tiny):
+    policy = deepcopy(tiny("gpt2").stock)
+    policy.config.pad_token_id = 3
+    assert load(policy)._models.decoder.fused is not None
+
+
+@pytest.mark.slow
+def test_a_model_that_fsdp_has_sharded_is_gathered(tiny):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    environment = os.environ | {"PYTHONPATH": str(support.ROOT)}
+    command = [*launch, "-m", "tests.rollouts.policies", tiny().folder]
+    subprocess.run(command, check=True, env=environment, timeout=300)
 
 
 @pytest.mark.parametrize("temperature", [0.7, 1.0])
@@ -308,6 +364,13 @@ def test_the_recorded_hashes_follow_the_weights(tiny, questions):
     assert model._models.identity == load(policy)._models.identity
     with pytest.raises(eagle.EagleError, match="different target_weights"):
         model.evaluate(question_file=questions[1], answer_file="run.jsonl")
+
+    for change in (torch.neg, lambda weight: weight.flip(1)):
+        earlier = model._models.identity["target_weights"]
+        layer = policy.model.layers[1].mlp.up_proj
+        layer.weight.data = change(layer.weight.data)
+        model.update_weights(policy)
+        assert model._models.identity["target_weights"] != earlier
 
     policy = trained(policy)
     model.update_weights(policy)

@@ -79,18 +79,12 @@ def over_time(questions: Sequence[PairedQuestion]) -> list[Figures]:
 def per_step(questions: Sequence[PairedQuestion]) -> list[Figures]:
     """Return the figures of an RL run's training rollouts at each step. Other files have none.
 
-    A long run is cut into `_MAX_STEP_STRETCHES` stretches of consecutive steps. If a resume has
-    repeated a step, only its last attempt counts.
+    A long run is cut into `_MAX_STEP_STRETCHES` stretches of consecutive steps.
     """
-    groups: dict[int, list[PairedQuestion]] = {}
+    groups = defaultdict(list)
     for question in questions:
-        log = question.run
-        if log.step is None or log.category == EVALUATION_ROLLOUTS:
-            continue
-        group = groups.setdefault(log.step, [])
-        if group and group[0].run.launch_id != log.launch_id:
-            group.clear()
-        group.append(question)
+        if question.run.step is not None and question.run.category != EVALUATION_ROLLOUTS:
+            groups[question.run.step].append(question)
 
     steps = sorted(groups)
     steps_per_stretch = max(1, math.ceil(len(steps) / _MAX_STEP_STRETCHES))

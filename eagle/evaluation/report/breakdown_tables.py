@@ -1,5 +1,6 @@
 """Format the results of `eagle stats --by`, and the spread over seeds, as tables of text."""
 
+import math
 from collections.abc import Sequence
 
 from eagle.evaluation.analysis.figures import Figures
@@ -120,18 +121,18 @@ def _choices_table(summary: Summary) -> Table | None:
 def _steps_table(summary: Summary) -> Table:
     """Return tau at each step of an RL run, with a bar for the drafts that a round accepted."""
     stretches = summary.get("per_step", [])
-    most_accepted = max(((stretch["tau"] or 1) - 1 for stretch in stretches), default=0)
+    full_bar_tau = math.ceil(max([2, *(stretch["tau"] or 1 for stretch in stretches)]))
 
     def bar(stretch: Figures) -> str:
         accepted = (stretch["tau"] or 1) - 1
-        length = round(_BAR_WIDTH * accepted / most_accepted) if accepted > 0 else 0
+        length = round(_BAR_WIDTH * accepted / (full_bar_tau - 1))
         return ("#" * length).ljust(_BAR_WIDTH, ".")
 
     def label(stretch: Figures) -> str:
         first, last = stretch["step"], stretch["last_step"]
         return str(first) if first == last else f"{first}-{last}"
 
-    columns = {"tau": column_with_interval("tau"), "tau - 1": bar}
+    columns = {"tau": column_with_interval("tau"), f"from 1 to {full_bar_tau}": bar}
     rows = [(label(stretch), stretch) for stretch in stretches]
     return table_of("By training step", rows, columns)
 

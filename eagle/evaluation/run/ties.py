@@ -57,6 +57,11 @@ class TieJudge:
         # `runs` holds the two files' recorded options, which are empty if another program wrote the
         # file. The target's template and the sampling come from the first file that has options.
         self._settings = runs[0] or runs[1]
+        require(
+            not any(run.get("rollouts") for run in runs),
+            "no one set of weights wrote an RL run's rollouts, so their differences cannot be "
+            "judged; leave out --base-model-path",
+        )
         if options.chat_template:
             template = given_template(Path(options.chat_template))
         else:

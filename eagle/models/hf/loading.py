@@ -204,7 +204,8 @@ def _merge_adapter(files: TargetFiles, model: Any) -> None:
         weight = getattr(module, attribute)
         require(not weight.is_meta, f"{files.name} cannot be merged into layers that are offloaded")
         # The result is a new parameter, so that a weight that is tied to this one stays as it was.
-        merged = files.lora.merged(name, weight).to(weight.dtype)
+        is_transposed = isinstance(module, transformers.Conv1D)
+        merged = files.lora.merged(name, weight, is_transposed=is_transposed).to(weight.dtype)
         setattr(module, attribute, nn.Parameter(merged, requires_grad=False))
 
 

@@ -82,6 +82,11 @@ class HfNetwork(Network):
 
     def fuse(self, backend: Backend) -> None:
         """Compile the forward pass, or raise `Unsupported`. The linear layers must be packed."""
+        # If the config has a pad token, some families search the ids for it, only to warn. A trace
+        # cannot follow that search.
+        for module in self.model.modules():
+            if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+                vars(module)["warn_if_padding_and_no_attention_mask"] = lambda *arguments: None
         self.fused = _FusedPass(self.hf, self._mixers, self.attention_layers, backend)
 
     def refresh(self) -> None:

@@ -65,7 +65,7 @@ class AdaptingHead(Learner):
         self._precision = precision
         self._start_head = folder.open_start_head()
         self._student: Student | None = None
-        self._time_share = time_share
+        self.time_share = time_share
         self._start_time = time.perf_counter()
         self._learning_seconds = 0.0
         self._load_head_in_use()
@@ -78,7 +78,7 @@ class AdaptingHead(Learner):
 
     @property
     def is_due(self) -> bool:
-        allowed_seconds = self._time_share * (time.perf_counter() - self._start_time)
+        allowed_seconds = self.time_share * (time.perf_counter() - self._start_time)
         has_time = self._learning_seconds < allowed_seconds
         return has_time and len(self.traffic.unseen) >= MIN_UNSEEN_ANSWERS
 
@@ -95,7 +95,7 @@ class AdaptingHead(Learner):
     def _test_and_train(self) -> None:
         """Test the heads on new answers that no head has seen, and then train on those answers."""
         new_examples = self.traffic.take_unseen()
-        if self._time_share < 1:
+        if self.time_share < 1:
             # Answers pile up while the learner waits for its time. An update takes only the newest,
             # or else each would take longer than the last. The others join the older examples.
             self.traffic.mark_as_seen(new_examples[:-_MAX_NEW_ANSWERS])

@@ -5,6 +5,7 @@ which the learning begins.
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -69,6 +70,10 @@ class AdaptingLoader(DrafterLoader):
                 is_plugin or drafter in _DRAFTERS_ALLOWED_WITH_ANY_HEAD or drafter == loader.name,
                 f"the head of --adapt needs --drafter {loader.name}",
             )
+        # The loader may be an earlier call's, which had another --adapt-share.
+        loader._options = replace(loader._options, adapt_share=options.adapt_share)
+        if "learner" in vars(loader):
+            loader.learner.time_share = options.adapt_share
         return loader
 
     @property

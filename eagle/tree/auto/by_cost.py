@@ -118,8 +118,8 @@ class _Round:
 
         # The node cost is the slope of `verify_steps` near the chosen size, converted into tokens.
         # The slope is taken over `_SLOPE_SPAN` nodes, because the measured times are noisy.
-        # One size more adds a node to every row, so a batch needs fewer sizes. More would reach
-        # from the nearly free first nodes into the steep part of the curve.
+        # Each step in size adds a node to every row, so a batch takes its slope over fewer steps.
+        # A longer span would reach from the nearly free first nodes into the curve's steep part.
         span = math.ceil(_SLOPE_SPAN / len(self.drafts))
         larger = min(self.size + span, max_size)
         smaller = max(larger - span, 0)
