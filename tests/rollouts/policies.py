@@ -1,9 +1,12 @@
 """Tiny policies, a way to train them a little, and what a loaded target makes of them."""
 
+import gc
 import sys
 from copy import deepcopy
 
+import psutil
 import torch
+from transformers import AutoModelForCausalLM
 
 import eagle
 from tests import support
@@ -50,10 +53,22 @@ def saved(policy, folder="saved"):
     return folder
 
 
+def print_memory(folder, head):
+    """Print the number of objects and the resident bytes, after 20 updates and after 200."""
+    start = AutoModelForCausalLM.from_pretrained(folder)
+    policies = [rounded(start), trained(start)]
+    model = load(start, ea_model_path=head, drafter="head", tree="chain", levels=3)
+    for count in range(1, 201):
+        model.update_weights(policies[count % 2])
+        model.generate(PROMPTS[:1], n=2, max_new_tokens=2)
+        if count in (20, 200):
+            gc.collect()
+            print(len(gc.get_objects()), psutil.Process().memory_info().rss)
+
+
 def check_on_a_rank_of_fsdp(folder):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
-    from transformers import AutoModelForCausalLM
 
     torch.distributed.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2,))

@@ -1,13 +1,11 @@
 """A target whose weights change gives exactly what a fresh load of the new weights gives."""
 
-import gc
 import math
 import os
 import subprocess
 import sys
 from copy import deepcopy
 
-import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -484,17 +482,11 @@ def test_a_mistaken_model_or_tokenizer_is_refused(tiny):
 
 
 def test_memory_does_not_grow_with_the_updates(tiny, small_head):
-    model = load(tiny().stock, ea_model_path=small_head)
-    policies = [rounded(tiny().stock), trained(tiny().stock)]
-
-    def memory_after(updates):
-        for update in range(updates):
-            model.update_weights(policies[update % 2])
-            model.generate(PROMPTS[:1], n=2, max_new_tokens=2, **CHAIN)
-        gc.collect()
-        return len(gc.get_objects()), psutil.Process().memory_info().rss
-
-    early_objects, early_bytes = memory_after(20)
-    late_objects, late_bytes = memory_after(180)
+    """A new process measures it, because earlier tests leave this one's heap in any state."""
+    code = f"import tests.rollouts.policies as p; p.print_memory({str(tiny().folder)!r}, 'head')"
+    environment = os.environ | {"PYTHONPATH": str(support.ROOT)}
+    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    early_objects, early_bytes, late_objects, late_bytes = map(int, output.split()[-4:])
+    print(f"{early_bytes} bytes after 20 updates, and {late_bytes} after 200")
     assert late_objects < early_objects + 100
     assert late_bytes < 1.05 * early_bytes
