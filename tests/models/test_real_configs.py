@@ -244,7 +244,17 @@ def take_gradually(store, count):
         taken += store.take(min(1 + len(taken) // 4, count - len(taken)))
 
 
-@pytest.mark.parametrize("name", distinct(real_configs.sizes))
+# Each of these takes seconds to build, and a smaller model of its kind runs by default.
+SLOW_TO_BUILD = ("DeepSeek-V4-Pro", "GLM-5-NVFP4", "GLM-5.1-NVFP4", "GLM-5.2-NVFP4")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name.endswith(SLOW_TO_BUILD) else name
+        for name in distinct(real_configs.sizes)
+    ],
+)
 @torch.inference_mode()
 def test_a_full_pool_fits_the_memory_that_it_was_given(name, tmp_path, monkeypatch):
     models = models_without_weights(name, tmp_path / "model", monkeypatch)

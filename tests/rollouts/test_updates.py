@@ -481,6 +481,7 @@ def test_a_mistaken_model_or_tokenizer_is_refused(tiny):
         load(tiny().folder).update_weights(str(tiny().folder))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_updates(tiny, small_head):
     """A new process measures it, because earlier tests leave this one's heap in any state."""
     code = f"import tests.rollouts.policies as p; p.print_memory({str(tiny().folder)!r}, 'head')"
