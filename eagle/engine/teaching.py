@@ -54,9 +54,8 @@ class Teaching:
             for answer in ended:
                 answer.features = None
 
-        may_learn_now = self._when == "between_answers" or (
-            self._when == "between_batches" and is_idle
-        )
+        is_between_batches = self._when == "between_batches" and is_idle
+        may_learn_now = self._when == "between_answers" or is_between_batches
         if may_learn_now and self._learners and finished:
             self._learn()
             finished[-1].learning_time = time.perf_counter() - start_time

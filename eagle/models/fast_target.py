@@ -63,7 +63,7 @@ class FastTarget(CausalTarget):
         weights = self.files.weights_in_memory
         if weights is None or ids is None:
             return super().output_rows(ids, get_decoder)
-        # This runs at every update, where a copy of the whole layer would take a sixth of the time.
+        # This runs at every update, so it copies only the wanted rows and not the whole layer.
         weight = weights.borrow(self._stored_name(_LM_HEAD))
         return weight[ids.to(weight.device)].cpu()
 

@@ -129,7 +129,8 @@ def _steps_table(summary: Summary) -> Table:
         return ("#" * length).ljust(_BAR_WIDTH, ".")
 
     def label(stretch: Figures) -> str:
-        first, last = stretch["step"], stretch["last_step"]
+        first = stretch["step"]
+        last = stretch["last_step"]
         return str(first) if first == last else f"{first}-{last}"
 
     columns = {"tau": column_with_interval("tau"), f"from 1 to {full_bar_tau}": bar}

@@ -169,7 +169,7 @@ def refuse_unused(files: TargetFiles, names: Iterable[str], model: Any) -> None:
 
 def is_needless(name: str, model: Any) -> bool:
     """Return whether a stored tensor is known to play no part in decoding text."""
-    if is_mtp_tensor(name, model):
+    if _is_in_mtp_layer(name, model):
         return True
     if _RECOMPUTED_BUFFER.fullmatch(name) or _VISION_OR_AUDIO_TENSOR.fullmatch(name):
         return True
@@ -179,9 +179,11 @@ def is_needless(name: str, model: Any) -> bool:
 
 def is_mtp_tensor(name: str, model: Any) -> bool:
     """Return whether a stored tensor belongs to a multi-token prediction (MTP) head."""
-    if _MTP_PREFIX.match(name):
-        return True
-    # Other families store the head as extra layers after the model's last one.
+    return bool(_MTP_PREFIX.match(name)) or _is_in_mtp_layer(name, model)
+
+
+def _is_in_mtp_layer(name: str, model: Any) -> bool:
+    """Return whether a tensor lies in an MTP head that is stored as extra layers after the last."""
     config = model.config.get_text_config()
     layer = _LAYER_NUMBER.search(name)
     has_mtp_head = getattr(config, "num_nextn_predict_layers", 0)
