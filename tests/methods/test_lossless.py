@@ -26,20 +26,6 @@ LOSSLESS = [name for name, rule in RULES.items() if rule.lossless]
 SAMPLES = 3000
 
 
-def drafters_and_rules(rules, is_redundant):
-    """Every pair of a drafter and a rule. The pairs that add little need --slow."""
-    return [
-        pytest.param(
-            drafter,
-            rule,
-            id=f"{rule}-{drafter}",
-            marks=[pytest.mark.slow] if is_redundant(drafter, rule) else [],
-        )
-        for rule in rules
-        for drafter in DRAFTERS
-    ]
-
-
 def tokens_of(answers):
     return [answer.tokens for answer in answers]
 
@@ -62,14 +48,8 @@ def greedy_tokens():
     return of
 
 
-# At temperature 0 the engine uses the exact rule in place of the others. So by default every
-# drafter runs under that rule, and two drafters run under every rule.
-@pytest.mark.parametrize(
-    ("drafter", "rule"),
-    drafters_and_rules(
-        RULES, lambda drafter, rule: rule != "exact" and drafter not in ("eagle", "model")
-    ),
-)
+@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("rule", RULES)
 def test_greedy_output_is_transformers_on_every_tree(cast, greedy_tokens, drafter, rule):
     accepted = 0
     for tree, schedule in itertools.product((CHAIN, STATIC, DYNAMIC), SCHEDULES):
@@ -113,12 +93,8 @@ def fit(cast):
     return p_value
 
 
-# Under the exact rule, a test above shows that every drafter gives plain sampling's very tokens. So
-# by default one drafter is enough for that rule's distribution.
-@pytest.mark.parametrize(
-    ("drafter", "rule"),
-    drafters_and_rules(LOSSLESS, lambda drafter, rule: rule == "exact" and drafter != "eagle"),
-)
+@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("rule", LOSSLESS)
 def test_sampled_output_has_the_targets_distribution(cast, fit, drafter, rule):
     # Merged drafters have no single distribution to sample children from, so they must pick them.
     must_pick = "+" in drafter and RULES[rule].children == "sampled"
