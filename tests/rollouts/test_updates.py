@@ -350,6 +350,19 @@ def test_no_graph_is_captured_again(tiny, small_head, monkeypatch):
     assert ids == [ids for ids, _ in samples(load(policy, **options))]
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gpus_graphs_read_the_new_weights(tiny, small_head, dtype):
+    options = {"ea_model_path": small_head, "device": "cuda", "dtype": dtype}
+    model = load(tiny().stock, **options)
+    before = samples(model, **CHAIN)
+
+    policy = trained(tiny().stock)
+    model.update_weights(policy)
+    assert samples(model, **CHAIN) == samples(load(policy, **options), **CHAIN) != before
+    assert not model._models.graphs.fault
+
+
 def test_the_recorded_hashes_follow_the_weights(tiny, questions):
     model = load(tiny().stock, max_new_tokens=2)
     assert model._models.target.fingerprint == tiny().models.target.fingerprint
