@@ -10,7 +10,7 @@ one program.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -134,6 +134,10 @@ class Backend(ABC):
     """A way to run models on one device. `ReferenceBackend` implements it in plain torch."""
 
     hardware: Hardware
+    step_downs: StepDowns = field(
+        default_factory=lambda: StepDowns("the model"), compare=False, repr=False, kw_only=True
+    )
+    """The kernels that could not be used while weights were packed, each with the reason."""
 
     is_plain: ClassVar[bool]
     """Whether this back end uses only the plain definitions, as `--kernels plain` asks."""
@@ -145,13 +149,18 @@ class Backend(ABC):
 
     # The methods for packing weights.
 
+    def keeps_quantized(self, weight: Tensor) -> bool:
+        """Return whether `weight` is a `QuantizedTensor` that a kernel multiplies by as it is."""
+        return False
+
     @abstractmethod
     def pack_linear(
         self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: Precision
     ) -> PackedLinear:
         """Return a frozen layer for `weight` [outputs, inputs] that computes in `dtype`.
 
-        The weights keep their exact values, unless `precision` is "int8" or "int4".
+        The weights keep their exact values, unless `precision` is "int8" or "int4". `weight` may be
+        a `QuantizedTensor`. If its integers already fit that precision, they are not rounded again.
         """
 
     @abstractmethod
@@ -168,7 +177,8 @@ class Backend(ABC):
         """Return whether `wants_to_fuse` is true, and the compiled programs work on this machine.
 
         Quantized weights, `pack_experts`, `narrowest_dtype`, `new_tracer` and `new_picker` may be
-        used only if this is true.
+        used only if this is true. `pack_experts` also takes a weight that the back end
+        `keeps_quantized`.
         """
         return False
 

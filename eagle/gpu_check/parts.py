@@ -15,7 +15,7 @@ import torch
 from eagle.backends.choice import has_flash_attention
 from eagle.backends.devices import hardware_of
 from eagle.errors import require
-from eagle.gpu_check import launches, timing, tiny_models, training_speed
+from eagle.gpu_check import launches, quantized, timing, tiny_models, training_speed
 from eagle.gpu_check.exactness import CASES, FAMILY_CASES, FamilyCase, check_case
 from eagle.models.placement import Placement
 from eagle.options import TargetOptions
@@ -70,6 +70,26 @@ def _families(device: str, work: Path) -> Iterator[Check]:
         yield Check(name, partial(train_and_decode, family_case, work / name))
 
 
+def _quantized(device: str, work: Path) -> Iterator[Check]:
+    """Train and decode with quantized targets, and time such weights at an 8B model's shape."""
+
+    def train_and_decode(case: quantized.QuantizedCase, folder: Path) -> Figures:
+        target = _tiny_target(device, folder, case.family)
+        quantized.quantize_target(Path(target.base_model_path), case.format)
+        figures = _check_training(target, folder)
+        return figures | check_case(case.decoding, target, folder / "head")
+
+    for name, case in quantized.QUANTIZED_CASES.items():
+        yield Check(name, partial(train_and_decode, case, work / name))
+
+    placement = Placement.on(torch.device(device), torch.bfloat16)
+    yield Check(
+        "8B in each type",
+        partial(quantized.time_each_type, timing.LLAMA_8B, placement),
+        skip_reason=_lack_of_memory(device, _DECODING_BYTES),
+    )
+
+
 def _server(device: str, work: Path) -> Iterator[Check]:
     def serve() -> Figures:
         return launches.check_server(_tiny_target(device, work), work)
@@ -121,6 +141,7 @@ def _training_speed(device: str, work: Path) -> Iterator[Check]:
 PARTS: dict[str, Callable[[str, Path], Iterator[Check]]] = {
     "lossless": _lossless,
     "families": _families,
+    "quantized": _quantized,
     "server": _server,
     "deepspeed": _deepspeed,
     "speed": _speed,

@@ -8,11 +8,12 @@ other is the *floor*, which is the time that the device needs to read the weight
 once.
 """
 
+import math
 import statistics
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -36,6 +37,8 @@ from eagle.models.llama import LlamaNetwork
 from eagle.models.placement import Placement
 from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import parse_architecture
+from eagle.nn.quantized.matrix import CodeType, QuantizedMatrix
+from eagle.nn.quantized.tensor import QuantizedTensor
 from eagle.nn.weights import stored_shapes
 from eagle.options import SamplingParams
 from eagle.tree.auto.by_bucket import SIZES
@@ -66,8 +69,14 @@ _SPARE_STEPS = 4  # An answer has room for this many untimed steps, which cover 
 class SpeedTest:
     """A random target with an EAGLE-3 head and a DFlash head, and the ways of decoding to time."""
 
-    def __init__(self, fields: dict[str, Any], placement: Placement) -> None:
-        """Build the models. `fields` is transformers' config of the target."""
+    def __init__(
+        self, fields: dict[str, Any], placement: Placement, code_type: CodeType | None = None
+    ) -> None:
+        """Build the models. `fields` is transformers' config of the target.
+
+        With `code_type`, the target's layers are quantized to that type.
+        """
+        self._fields = fields
         self._placement = placement
         shape = parse_architecture(fields, "the timed model")
         with torch.device("meta"):
@@ -75,7 +84,7 @@ class SpeedTest:
         # A step reads every weight, except for the embeddings.
         num_weights = sum(parameter.numel() for parameter in network.parameters())
         self._num_weights_read = num_weights - network.embed_tokens.weight.numel()
-        randomize(network, placement)
+        randomize(network, placement, code_type)
         decoder = TunedDecoder(network)
         speed_up(decoder, placement.backend, placement.dtype)
         self._network = network
@@ -89,10 +98,17 @@ class SpeedTest:
             decoder, speculation=None, rule=ExactRule(), stops=stops, graphs=graphs
         )
 
-        with torch.device(placement.device):
-            hf_config = AutoConfig.for_model(**fields, eos_token_id=None)
-            self._hf_model = AutoModelForCausalLM.from_config(hf_config, dtype=placement.dtype)
-        self._hf_model.eval()
+    @cached_property
+    def _hf_model(self) -> Any:
+        with torch.device(self._placement.device):
+            hf_config = AutoConfig.for_model(**self._fields, eos_token_id=None)
+            model = AutoModelForCausalLM.from_config(hf_config, dtype=self._placement.dtype)
+        return model.eval()
+
+    def seconds_of_a_round(self, method: str) -> float:
+        """Time `method`, such as "plain_step" or "round", for one request."""
+        seconds, _ = self._time_rounds(self._engine(method), rows=1)
+        return seconds
 
     def measure(self, rows: int) -> dict[str, Any]:
         """Return each method's median milliseconds at this batch size, and their ratios.
@@ -258,13 +274,31 @@ def _warm_up(stream: Generator[list[Generation], None, None]) -> list[Generation
     return answers
 
 
-def randomize(model: nn.Module, placement: Placement) -> None:
-    """Fill a model that was built on the meta device with random weights, as if it were loaded."""
+def randomize(model: nn.Module, placement: Placement, code_type: CodeType | None = None) -> None:
+    """Fill a model that was built on the meta device with random weights, as if it were loaded.
+
+    With `code_type`, the projections are quantized to that type.
+    """
     shapes = stored_shapes(model)
 
     def random_weight(name: str) -> Tensor:
+        if code_type and name.endswith("_proj.weight"):
+            return _random_quantized(shapes[name], code_type, placement)
         weight = torch.empty(shapes[name], device=placement.device, dtype=placement.dtype)
         is_norm = weight.dim() == 1
         return weight.normal_(mean=1.0 if is_norm else 0.0, std=0.02)
 
     load_frozen(model, random_weight, placement)
+
+
+def _random_quantized(shape: tuple[int, ...], code_type: CodeType, placement: Placement) -> Tensor:
+    """Return random weights of about the usual size, in groups of 128 as most checkpoints have."""
+    rows, columns = shape
+    group_size = 128
+    row_bytes, scale = (columns // 2, 4e-3) if code_type == "int4" else (columns, 2e-4)
+    codes = torch.randint(256, (rows, row_bytes), dtype=torch.uint8, device=placement.device)
+    if code_type == "fp8":
+        codes &= 0xFE  # This rules out the code of NaN.
+    groups = math.ceil(columns / group_size)
+    scales = torch.full((rows, groups), scale, dtype=placement.dtype, device=placement.device)
+    return QuantizedTensor(QuantizedMatrix(code_type, codes, scales, group_size))

@@ -61,7 +61,7 @@ class CausalTarget(StoredTarget):
         self, weights: MemoryCheckpoint, decoder: LoadedDecoder, dtype: torch.dtype
     ) -> None:
         require(
-            not self.files.quantization,
+            not (self.files.quantization or self.files.is_read_here),
             f"{self.name} is a quantized checkpoint, whose weights cannot be updated; load the "
             "unquantized model, with `quantize` if you like",
         )

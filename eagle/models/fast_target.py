@@ -18,6 +18,7 @@ from eagle.models.target import GetDecoder
 from eagle.models.tuned_decoder import TunedDecoder
 from eagle.nn.architecture import parse_architecture
 from eagle.nn.memory_checkpoint import MemoryCheckpoint
+from eagle.nn.quantized.tensor import dequantized
 from eagle.nn.weights import check_shapes, stored_shapes, without_weights
 
 _EMBEDDINGS = "embed_tokens.weight"
@@ -36,10 +37,16 @@ class FastTarget(CausalTarget):
 
     def __init__(self, files: TargetFiles, prompt_options: PromptOptions) -> None:
         """Check the files. Raise `Unsupported` if `LlamaNetwork` cannot run the model."""
-        super().__init__(files, parse_architecture(files.config, files.name), prompt_options)
+        architecture = parse_architecture(files.plain_config, files.name)
+        super().__init__(files, architecture, prompt_options)
         shapes = stored_shapes(self._empty_network())
         expected = {self._stored_name(name): shape for name, shape in shapes.items()}
-        check_shapes(expected, files.checkpoint.shapes, self.name)
+        stored = {
+            name: shape
+            for name, shape in files.checkpoint.shapes.items()
+            if name in expected or not files.checkpoint.is_filler(name)
+        }
+        check_shapes(expected, stored, self.name)
         files.checkpoint.require_floating(expected)
         if files.lora:
             files.lora.check_fit([*expected, _LM_HEAD])
@@ -48,7 +55,7 @@ class FastTarget(CausalTarget):
         with on_out_of_memory(LESS_MEMORY):
             network = self._empty_network()
             # Under --quantize int4, the output layer is quantized only to int8.
-            load_frozen(network, self._read, placement, keep_int8=["lm_head"])
+            load_frozen(network, self._read_quantized, placement, keep_int8=["lm_head"])
             decoder = TunedDecoder(network, self.name)
             decoder.tune(placement)
             return decoder
@@ -96,7 +103,11 @@ class FastTarget(CausalTarget):
 
     def _read(self, name: str) -> Tensor:
         """Read the tensor that the network calls `name`, with any adapter merged into it."""
-        weight = self.files.checkpoint.read(self._stored_name(name))
+        return dequantized(self._read_quantized(name))
+
+    def _read_quantized(self, name: str) -> Tensor:
+        """Do what `_read` does, but leave a quantized matrix as a `QuantizedTensor`."""
+        weight = self.files.checkpoint.read_quantized(self._stored_name(name))
         if self.files.lora is None:
             return weight
         return self.files.lora.merged(_transformers_name(name), weight)

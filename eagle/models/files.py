@@ -21,6 +21,7 @@ from eagle.nn.architecture import config_digest, quantization_of, text_fields
 from eagle.nn.checkpoint import ADAPTER_CONFIG, Checkpoint, weight_files
 from eagle.nn.hub import locate
 from eagle.nn.memory_checkpoint import MemoryCheckpoint
+from eagle.nn.quantized.checkpoint import readable_method, with_ordinary_names
 from eagle.text.image_processor import PROCESSOR_FILES
 from eagle.utils.records import read_config
 
@@ -47,6 +48,7 @@ class TargetFiles:
         self.name = name
         self.folder = locate(name, only)
         self.is_partial = bool(only)
+        self._is_needed = only
         # This records the optimizations that turn out to be unavailable while the weights load.
         self.step_downs = StepDowns(name)
 
@@ -85,10 +87,30 @@ class TargetFiles:
 
     @cached_property
     def _stored_checkpoint(self) -> Checkpoint:
-        """The base's weights, with rows for any tokens that an adapter added."""
+        """The base's weights as floats, with rows for any tokens that an adapter added."""
+        stored = self._base_checkpoint
         if self.lora and self.resized_vocab_size:
-            return self.lora.resize(self._base_checkpoint)
-        return self._base_checkpoint
+            return self.lora.resize(stored)
+        if self._is_needed is None:
+            return with_ordinary_names(stored, self.config)
+
+        # The layers run elsewhere, so it does not matter whether their format can be read here.
+        needed = stored.restricted(self._is_needed)
+        if all(needed.is_floating(name) for name in needed.shapes):
+            return stored
+        return with_ordinary_names(needed, self.config)
+
+    @property
+    def is_read_here(self) -> bool:
+        """Whether the weights are in a format that `checkpoint` reads in transformers' place."""
+        return readable_method(self.config) is not None and self.weights_in_memory is None
+
+    @property
+    def plain_config(self) -> dict[str, Any]:
+        """`config`, without the `quantization_config` if `checkpoint` has already applied that."""
+        if not self.is_read_here:
+            return self.config
+        return {key: value for key, value in self.config.items() if key != "quantization_config"}
 
     @property
     def quantization(self) -> dict[str, Any]:
@@ -99,7 +121,7 @@ class TargetFiles:
     def quant_method(self) -> str:
         """The name of the checkpoint's quantization, such as "fp8", or an empty string."""
         method = self.quantization.get("quant_method")
-        return str(method) if method else ""
+        return str(method).lower() if method else ""
 
     def base_config(self) -> Any:
         """Return transformers' config of the stored weights, which the caller may change."""

@@ -18,6 +18,7 @@ from eagle.models.hf.experts import PackedExperts, can_pack_experts
 from eagle.models.placement import Placement
 from eagle.nn.cache import AttentionLayers, CachedAttention
 from eagle.nn.linear import FusedLinear
+from eagle.nn.quantized.tensor import QuantizedTensor, dequantized
 from eagle.nn.stack import LayerStack
 from eagle.nn.weights import NarrowEmbedding, float32_modules, stored_parts
 
@@ -96,6 +97,9 @@ def _read_joined(
     """Read the stored parts of one tensor, and return them joined, on the placement's device."""
     parts = [read(name) for name in names]
     tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
+    if will_be_packed and isinstance(tensor, QuantizedTensor):
+        return tensor.to(placement.device, placement.dtype)  # Its reader has checked its values.
+    tensor = dequantized(tensor)
 
     # A matrix that is stored in a smaller dtype than the model's keeps that dtype in two cases:
     # - It will be packed. Packing then converts it if the kernel needs that.

@@ -212,6 +212,7 @@ class Models:
         Each `StepDown` is listed once.
         """
         steps = [*self.decoder.step_downs, *self._kernel_fallbacks, *self.drafter_step_downs]
+        steps += self.backend.step_downs
         if self.graphs:
             steps += self.graphs.step_downs
         return list(dict.fromkeys(steps))

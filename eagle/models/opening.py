@@ -6,6 +6,7 @@ So those kinds are imported only when a model needs them.
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 from eagle.errors import EagleError, Unsupported, require
 from eagle.models.fast_target import FastTarget
@@ -32,7 +33,7 @@ def open_target(
     name = options.base_model_path
     implementation = options.wanted_backend
     if files is None:
-        files = TargetFiles(name, only)
+        files = _open_files(name, only)
     processor_options = json_object(options.processor_kwargs, "processor_kwargs")
     prompt_options = PromptOptions(template, fallback_template, processor_options)
 
@@ -58,6 +59,14 @@ def open_target(
     if processor_options:
         require(target.image_processor, f"--processor-kwargs is for images, and {name} reads none")
     return target
+
+
+def _open_files(name: str, only: Callable[[str], bool] | None) -> TargetFiles:
+    if name.lower().endswith(".gguf") and not Path(name).expanduser().is_dir():
+        from eagle.models.gguf_files import GgufFiles
+
+        return GgufFiles(name)
+    return TargetFiles(name, only)
 
 
 def _open_causal(

@@ -128,9 +128,7 @@ class StoredTarget(Target):
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """The type of the embeddings, which is floating point even in a quantized checkpoint."""
-        if self.files.quant_method == "awq":  # On a GPU, transformers runs AWQ in no other type.
-            return torch.float16
+        """The type of the embeddings, or bfloat16 if even they are quantized."""
         shapes = self.files.checkpoint.shapes
 
         def likeness_to_embeddings(name: str) -> tuple[bool, bool, int]:
@@ -138,6 +136,8 @@ class StoredTarget(Target):
             return has_row_per_token, "emb" in name, len(shapes[name])
 
         embeddings_name = max(shapes, key=likeness_to_embeddings)
+        if self.files.checkpoint.is_quantized(embeddings_name):
+            return torch.bfloat16
         return self.files.checkpoint.read(embeddings_name, rows=1).dtype
 
     def load_hf_model(

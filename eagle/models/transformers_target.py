@@ -19,7 +19,7 @@ from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import describe_files, stated_rope
 from eagle.models.hf.image_prefill import ImagePrefill
 from eagle.models.hf.network import HfNetwork
-from eagle.models.hf.packing import load_packed
+from eagle.models.hf.packing import load_packed, load_with_quantized_layers
 from eagle.models.hf.probe import probed_decoder
 from eagle.models.hf.unsharded import unsharded
 from eagle.models.hf.vision import takes_encoded_images
@@ -119,7 +119,10 @@ class TransformersTarget(CausalTarget):
             decoder.use_images(image_prefill)
 
     def _load_unpacked(self, placement: Placement) -> LoadedDecoder:
-        model = self.load_hf_model(placement.device, placement.dtype, placement.device_map)
+        if self.files.is_read_here and not placement.device_map:
+            model = load_with_quantized_layers(self.files, placement)
+        else:
+            model = self.load_hf_model(placement.device, placement.dtype, placement.device_map)
         return probed_decoder(model, self.context_length, self.name)
 
     def _load_packed(self, placement: Placement) -> LoadedDecoder:

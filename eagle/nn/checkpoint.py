@@ -14,7 +14,8 @@ import io
 import pickle
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -102,6 +103,7 @@ class Checkpoint:
         self._files: dict[str, Path] = {}  # This maps each tensor's name to the file that holds it.
         self._unpickled: dict[str, Tensor] = {}
         self._is_floating: dict[str, bool] = {}
+        self.type_names: dict[str, str] = {}  # These are safetensors' names, such as "BF16".
         self._open_shard = lru_cache(_OPEN_SHARDS)(_open_shard)
 
         files = weight_files(folder, choices)
@@ -141,6 +143,24 @@ class Checkpoint:
         if rows is None:
             return self._open_shard(file, "pread").get_tensor(name)
         return self._open_shard(file, "mmap").get_slice(name)[:rows].clone()
+
+    def read_quantized(self, name: str) -> Tensor:
+        """Do what `read` does, but return a `QuantizedTensor` if the tensor has that form."""
+        return self.read(name)
+
+    def is_quantized(self, name: str) -> bool:
+        """Say whether `read` dequantizes a tensor."""
+        return False
+
+    def is_filler(self, name: str) -> bool:
+        """Say whether a tensor changes nothing, so that a model need not have a place for it."""
+        return False
+
+    def restricted(self, is_kept: Callable[[str], bool]) -> "Checkpoint":
+        """Return this checkpoint with only the tensors whose names `is_kept` accepts."""
+        subset = copy(self)
+        subset.shapes = {name: shape for name, shape in self.shapes.items() if is_kept(name)}
+        return subset
 
     def is_floating(self, name: str) -> bool:
         """Say whether a tensor holds floats of 16 bits or more, as unquantized weights do."""
@@ -230,6 +250,7 @@ class Checkpoint:
             header = shard.get_slice(name)
             self._files[name] = path
             self.shapes[name] = tuple(header.get_shape())
+            self.type_names[name] = header.get_dtype()
             self._is_floating[name] = header.get_dtype() in _FLOATING_TYPES
 
 

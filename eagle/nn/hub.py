@@ -6,6 +6,7 @@ and if the Hub cannot be reached, a complete cached copy is used.
 
 import glob
 import logging
+import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -42,6 +43,8 @@ _SMALL_FILES = [
     MASK_EMBEDDING,
 ]
 
+_FILE_ON_THE_HUB = re.compile(r"([^/]+/[^/@]+)(?:@([^/]+))?/(.+)")
+
 _TensorFilter = Callable[[str], bool]
 
 
@@ -64,6 +67,22 @@ def locate(name: str, only: _TensorFilter | None = None) -> Path:
     has_a_config = any((folder / config).is_file() for config in _CONFIGS)
     require(has_a_config, f"{name} has no config.json")
     return folder
+
+
+def locate_file(name: str) -> Path:
+    """Return a local file, or download `owner/model/FILE` or `owner/model@revision/FILE`."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    parts = _FILE_ON_THE_HUB.fullmatch(name)
+    if parts is None or Path(path.parts[0]).exists():
+        raise EagleError(f"{name} does not exist")
+    try:
+        repository, revision, file = parts.groups()
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
+    except Exception as error:  # The Hub's client, httpx and Xet have no narrower common error.
+        message = f"{name} is not a file, and the Hub did not serve it: {first_line(error)}"
+        raise EagleError(message) from None
 
 
 def _from_the_hub(name: str, tensor_filter: _TensorFilter | None) -> Path:

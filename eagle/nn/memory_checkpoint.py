@@ -35,6 +35,7 @@ class MemoryCheckpoint(Checkpoint):
             name: tensor.is_floating_point() and tensor.itemsize > 1
             for name, tensor in tensors.items()
         }
+        self.type_names = {}
         self._files = dict.fromkeys(tensors, self.folder)
         self._stamps = {}  # No file can be rewritten.
 

@@ -8,9 +8,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from eagle.backends.cuda.kernels import attention, elementwise, trees
+from eagle.backends.cuda.kernels import attention, elementwise, quantized, trees
 from eagle.core.tree_mask import TreeMask
+from eagle.nn.quantized.matrix import QuantizedMatrix
 
+INLINED = {"_accumulate", "_next_best", "_load_weights", "_values_of"}
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
 
 
@@ -36,6 +38,15 @@ def launch_all(is_full):
     trees.expand(ids, ids.float(), children, scores, 11)
     trees.subtree(many := ids.repeat(1, 51), many, many.float(), ids.repeat(1, 6), 6, -1.0)
     trees.below(ids, torch.ones(1, 10, 10, dtype=torch.bool), ids, 1)
+    cases = [("int4", torch.bfloat16)]
+    cases += product(["int4", "int8", "fp4", "fp8"], types) if is_full else []
+    for code_type, dtype in cases:
+        codes = torch.zeros(64, 2048 if "4" in code_type else 4096, dtype=torch.uint8)
+        matrix = QuantizedMatrix(code_type, codes, torch.zeros(64, 128), 32, torch.zeros(64, 128))
+        quantized.multiply(inputs := torch.zeros(60, 4096, dtype=dtype), matrix, None)
+    quantized.dequantize(inputs, matrix)
+    routing = quantized.Routing(ids[0], ids[0, :2], rows_per_input=2)
+    quantized.multiply_by_experts(inputs, matrix.map_rows(lambda part: part[None]), None, routing)
 
 
 def main(is_full, *architectures):
@@ -56,9 +67,9 @@ def main(is_full, *architectures):
         needs.clear()
         launch_all(is_full)
         print(f"sm_{number}", needs)
-        found = (vars(module).items() for module in (attention, elementwise, trees))
+        found = (vars(module).items() for module in (attention, elementwise, quantized, trees))
         kernels = {n for own in found for n, each in own if isinstance(each, triton.JITFunction)}
-        assert kernels - needs.keys() == {"_accumulate", "_next_best"}  # These two are inlined.
+        assert kernels - needs.keys() == INLINED
         assert max(needs.values()) <= SHARED_BYTES[number]
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from eagle.backends.reference.backend import plain_linear
 from eagle.nn.linear import PackedLinear, Product
+from eagle.nn.quantized.tensor import dequantized, matrix_of
 from eagle.options import Precision
 
 CPU_KERNELS = ("panels", "fbgemm", "onednn")  # The fastest comes first.
@@ -39,7 +40,7 @@ def frozen_linear(
     """
     if dtype is None:
         dtype = weight.dtype
-    weight = weight.detach()
+    weight = dequantized(weight.detach())
     kernel = next((kernel for kernel in kernels if _suits(kernel, weight, dtype)), None)
     if kernel is None:
         return plain_linear(weight, bias, dtype)
@@ -52,10 +53,14 @@ def frozen_linear(
 
 
 def quantized_linear(weight: Tensor, bias: Tensor | None, precision: Precision) -> PackedLinear:
-    """Pack a layer with its weights rounded to `precision`, which is "int8" or "int4"."""
+    """Pack a layer in `precision`, which is "int8" or "int4", rounding its weights if necessary."""
+    from eagle.backends.cpu.kernels.kept_integers import KeptPanels, fits_in_panels
     from eagle.backends.cpu.kernels.quantized import QuantizedPanels
 
     bits = int(precision.removeprefix("int"))
+    matrix = matrix_of(weight)
+    if matrix and fits_in_panels(matrix, bits):
+        return PackedLinear(f"int{matrix.bits} as stored", KeptPanels(weight, matrix, bias))
     return PackedLinear(precision, QuantizedPanels(weight, bias, bits))
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
+from torch import Tensor, nn
 
 from eagle.backends.cuda.capture import CudaCapture
 from eagle.backends.cuda.flash import MAX_HEAD_DIM, FlashAttention
@@ -13,7 +14,10 @@ from eagle.backends.reference.backend import ReferenceBackend
 from eagle.core.step_downs import StepDowns
 from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 from eagle.errors import first_line
+from eagle.nn.linear import PackedLinear
+from eagle.nn.quantized.tensor import matrix_of
 from eagle.nn.ranges import RangeAttention
+from eagle.options import Precision
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class CudaBackend(ReferenceBackend):
     flash: bool = False
     """Whether to attend with flash-attn."""
     triton: bool = False
-    """Whether to use Triton's kernels for elementwise operations and for growing trees."""
+    """Whether to use Triton's kernels for elementwise operations, trees and quantized weights."""
     triton_attention: bool = False
     """Whether to attend with Triton's kernel for trees."""
     flex: bool = False
@@ -37,6 +41,42 @@ class CudaBackend(ReferenceBackend):
 
     is_plain = False
     """Only the back end of `--kernels plain`, which uses no optimized kernels, sets this."""
+
+    def keeps_quantized(self, weight: Tensor) -> bool:
+        matrix = matrix_of(weight)
+        if matrix is None:
+            return False
+        fault: str | None = "they need Triton, one GPU, and a type of at most 32 bits"
+        if self.triton:
+            from eagle.backends.cuda.quantized_layers import kernel_fault
+
+            fault = kernel_fault(matrix, weight.dtype)
+        if fault:
+            cause = f"{fault}; so its weights are dequantized, and take more memory"
+            self.step_downs.add(without="the kernels for quantized weights", cause=cause)
+        return fault is None
+
+    def pack_linear(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: Precision
+    ) -> PackedLinear:
+        if precision != "none" or not self.keeps_quantized(weight):
+            return super().pack_linear(weight, bias, dtype, precision)
+        from eagle.backends.cuda.quantized_layers import quantized_linear
+
+        return quantized_linear(weight, None if bias is None else bias.detach().to(dtype))
+
+    def pack_experts(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        precision: Precision,
+        *,
+        experts_per_token: int,
+        has_input_per_expert: bool,
+    ) -> nn.Module:
+        from eagle.backends.cuda.quantized_layers import QuantizedExperts
+
+        return QuantizedExperts(weight, bias)
 
     def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
         """Return the fast paths that the fields allow and that the model can use."""

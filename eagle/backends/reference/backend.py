@@ -14,6 +14,7 @@ from eagle.core.step_downs import StepDowns
 from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 from eagle.errors import Unsupported, require
 from eagle.nn.linear import PackedLinear
+from eagle.nn.quantized.tensor import dequantized
 from eagle.nn.ranges import RangeAttention
 from eagle.options import Precision
 
@@ -54,7 +55,7 @@ class ReferenceBackend(Backend):
 
 def plain_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> PackedLinear:
     """Return a frozen layer that calls torch's own matrix product in `dtype`."""
-    weight = weight.detach().to(dtype)
+    weight = dequantized(weight.detach().to(dtype))
     if bias is not None:
         bias = bias.detach().to(dtype)
     return PackedLinear("plain", _PlainProduct(weight, bias))

@@ -4,7 +4,7 @@ The stored tensors differ from `MtpHead`'s tensors in three ways, which `MtpTens
 
 - They are named as the target's model family names them.
 - Each expert's matrices may be stored apart, while `MtpHead` stacks all experts in one tensor.
-- A matrix may be stored in 8 bits with scales. It is then dequantized to bfloat16.
+- A matrix may be quantized. It is then dequantized to bfloat16.
 """
 
 from collections import defaultdict
@@ -17,47 +17,25 @@ from eagle.errors import require, some_of
 from eagle.heads.files import Fields
 from eagle.heads.mtp.families import Family, mtp_family_of
 from eagle.models.hf.mtp_layer import matrices_per_expert, stacked_place
-from eagle.nn.architecture import quantization_of, text_fields
+from eagle.nn.architecture import text_fields
 from eagle.nn.checkpoint import Checkpoint, CheckpointView
-from eagle.nn.scales import scaled
+from eagle.nn.quantized.checkpoint import with_ordinary_names
 from eagle.utils.records import read_config
 
-# A weight's scales are stored under the weight's name with one of these endings. DeepSeek and Qwen
-# use `_scale_inv`, and compressed-tensors uses `_scale`. The weight is multiplied by either kind,
-# despite the "inv".
-_SCALE_ENDINGS = ("_scale_inv", "_scale")
-# Tensors with these endings tell an engine how to round its activations and its cache. We round
-# neither, so we skip them.
-_ACTIVATION_SCALE_ENDINGS = (".input_scale", ".activation_scale", ".k_scale", ".v_scale")
-# Tensors with these endings belong to formats that pack several weights in a byte, or have a zero
-# point.
-_PACKED_FORMAT_ENDINGS = (
-    ".qweight",
-    ".weight_packed",
-    ".weight_scale_2",
-    ".weight_zero_point",
-    ".absmax",
-)
+# Tensors with these endings belong to quantized formats that `with_ordinary_names` does not read.
+_UNREAD_FORMAT_ENDINGS = (".qweight", ".weight_packed", ".weight_scale", ".absmax")
 
 
 class MtpTensors(CheckpointView):
     """The first MTP layer of a target's `checkpoint`, with `MtpHead`'s names and shapes."""
 
     def __init__(self, checkpoint: Checkpoint, family: Family, target_config: Fields) -> None:
-        self._quantization = quantization_of(target_config)
-        self._scale_names: dict[str, str] = {}
-        weight_names = list(checkpoint.shapes)
-        if self._quantization:
-            self._scale_names = _scale_names(checkpoint)
-            all_scales = set(self._scale_names.values())
-            weight_names = [
-                name
-                for name in weight_names
-                if name not in all_scales and not name.endswith(_ACTIVATION_SCALE_ENDINGS)
-            ]
-
         num_target_layers = text_fields(target_config).get("num_hidden_layers", 0)
-        self.parts = _group_parts(weight_names, family, num_target_layers)
+        checkpoint = checkpoint.restricted(
+            lambda name: family.our_name(name, num_target_layers) is not None
+        )
+        checkpoint = with_ordinary_names(checkpoint, target_config)
+        self.parts = _group_parts(list(checkpoint.shapes), family, num_target_layers)
         """For each of our tensors, the names of the stored tensors that it is made of, in order."""
         # The base class takes one stored tensor for each of ours, only to note which file it is in.
         # `read` goes by `self.parts`, and stacks all of them.
@@ -82,13 +60,11 @@ class MtpTensors(CheckpointView):
         return torch.cat([self._dequantized(part) for part in parts]).view(-1, *expert_shape)
 
     def is_floating(self, name: str) -> bool:
-        """Return whether `read` gives unquantized floats. 8-bit weights with scales count too."""
-        parts = self.parts[name]
-        return all(part in self._scale_names or self._stored.is_floating(part) for part in parts)
+        return all(self._stored.is_floating(part) for part in self.parts[name])
 
     def refuse_packed_formats(self) -> None:
         """Raise an error if the head is quantized in a format that `read` cannot undo."""
-        packed = [name for name in self.shapes if name.endswith(_PACKED_FORMAT_ENDINGS)]
+        packed = [name for name in self.shapes if name.endswith(_UNREAD_FORMAT_ENDINGS)]
         require(
             not packed,
             f"the MTP head in {self.folder} is quantized in a form that is not read here "
@@ -111,12 +87,8 @@ class MtpTensors(CheckpointView):
         return num_experts, num_matrices * matrix_shape[0], *matrix_shape[1:]
 
     def _dequantized(self, stored_name: str) -> Tensor:
-        """Read a stored tensor, and multiply it by its scales if it has any."""
         weight = self._stored.read(stored_name)
-        if stored_name not in self._scale_names:
-            return weight
-        scales = self._stored.read(self._scale_names[stored_name])
-        return scaled(weight, scales, _block_size(self._quantization), stored_name).bfloat16()
+        return weight.bfloat16() if self._stored.is_quantized(stored_name) else weight
 
 
 def mtp_tensors(config: Fields, checkpoint: Checkpoint) -> MtpTensors | None:
@@ -153,25 +125,3 @@ def _group_parts(
             sort_keys[stored_name] = place
             parts[place.name].append(stored_name)
     return {name: sorted(group, key=sort_keys.__getitem__) for name, group in parts.items()}
-
-
-def _scale_names(checkpoint: Checkpoint) -> dict[str, str]:
-    """Map the name of each weight that has scales to the name of those scales."""
-    scale_names = {}
-    for name in checkpoint.shapes:
-        for ending in _SCALE_ENDINGS:
-            if name + ending in checkpoint.shapes:
-                scale_names[name] = name + ending
-    return scale_names
-
-
-def _block_size(quantization: Fields) -> list[int]:
-    """Return the rows and columns that share one scale, or an empty list if the config has none."""
-    # compressed-tensors gives a block size for each group of layers. DeepSeek and Qwen give one for
-    # the whole model.
-    groups = quantization.get("config_groups") or {}
-    for group in groups.values():
-        weights = group.get("weights") or {}
-        if weights.get("block_structure"):
-            return weights["block_structure"]
-    return quantization.get("weight_block_size") or []

@@ -108,7 +108,7 @@ def describe_files(files: TargetFiles) -> Description | Architecture:
     The result does not depend on `--backend`.
     """
     try:
-        return parse_architecture(files.config, files.name)
+        return parse_architecture(files.plain_config, files.name)
     except Unsupported:
         return describe(empty_model(files), files.name)
 

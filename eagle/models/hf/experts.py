@@ -30,6 +30,12 @@ def can_pack_experts(module: Any) -> bool:
     return is_unquantized and _experts_per_token(module) > 0
 
 
+def matrices_of_experts(module: Any) -> list[Tensor]:
+    """Return the two weights of a layer of experts, each as [experts, outputs, inputs]."""
+    weights = [module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj]
+    return [weight.mT if module.is_transposed else weight for weight in weights]
+
+
 def _experts_per_token(module: Any) -> int:
     """Return how many experts each token chooses, or 0 if the config does not say."""
     counts = [getattr(module.config, key, None) for key in _EXPERTS_PER_TOKEN_KEYS]
@@ -101,8 +107,8 @@ class ExpertTally:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         # A packed layer's kernel keeps its own count. The other layers are counted by a hook.
-        self._packed_counts = [
-            module.up.distinct for module in model.modules() if isinstance(module, PackedExperts)
+        self._packed_layers = [
+            module for module in model.modules() if isinstance(module, PackedExperts)
         ]
         self._count_by_unpacked_layer = {
             module: torch.zeros((), device=device)
@@ -123,7 +129,8 @@ class ExpertTally:
 
     def mean(self) -> Tensor | None:
         """Return the mean of the layers' counts, or None for a model without experts."""
-        counts = [*self._packed_counts, *self._count_by_unpacked_layer.values()]
+        counts = [layer.up.distinct for layer in self._packed_layers]
+        counts += self._count_by_unpacked_layer.values()
         return torch.stack(counts).mean() if counts else None
 
     def _count(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:

@@ -8,6 +8,7 @@ this file checks transformers' report of missing and unused tensors, and the sto
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from eagle.errors import EagleError, import_extra, require, some_of
 from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import auto_class, empty_model
 from eagle.models.hf.private import private_list
+from eagle.nn.checkpoint import Checkpoint
 
 # Older checkpoints store these buffers, which transformers computes for itself.
 _RECOMPUTED_BUFFER = re.compile(
@@ -40,35 +42,45 @@ def load_model(
     dtype: torch.dtype,
     device_map: str | None,
     sharding: Any = None,
+    *,
+    keeps_quantized: bool = False,
 ) -> Any:
     """Return a causal target as a frozen model of transformers, with any adapter merged in.
 
     `device_map` spreads whole layers over this process's devices. `sharding` is transformers'
     `DistributedConfig`, which splits each layer among several processes.
+
+    A quantized format that this package reads is dequantized. With `keeps_quantized`, its matrices
+    are left as `QuantizedTensor`s instead, for the caller to pack.
     """
     # Importing transformers' quantizers is slow, and `--backend fast` never needs them.
     from eagle.models.hf import quantized
 
     quantized.refuse_unreadable(files)
     config = files.base_config()
-    dequantizes = quantized.dequantizes(files, device)
-    if dequantizes:
-        quantized.ask_to_dequantize(config, files)
+    is_spread = bool(device_map or sharding)
+    is_left_to_transformers = quantized.is_left_to_transformers(files, device, is_spread=is_spread)
+
+    options: dict[str, Any] = {"config": config, "dtype": dtype}
+    if files.weights_in_memory or (files.is_read_here and not is_left_to_transformers):
+        _forget_quantization(config)
+        options["state_dict"] = {
+            name: _UnreadTensor(files.checkpoint, name, keeps_quantized)
+            for name in files.checkpoint.shapes
+        }
 
     devices: str | dict[str, torch.device] | None = device_map
-    # Some quantized models cannot be moved once they are loaded, so a quantized checkpoint loads
-    # straight onto `device`. That is unnecessary if it is dequantized and stays on the CPU.
-    stays_on_cpu = not hardware_of(device).has_own_memory
-    is_dequantized_on_cpu = dequantizes and stays_on_cpu
-    must_load_on_device = bool(files.quantization) and not is_dequantized_on_cpu
-    if must_load_on_device and not devices:
+    # A quantized checkpoint loads straight onto `device`. Some of transformers' quantized layers
+    # cannot be moved, and dequantized weights might not fit in the host's memory.
+    goes_to_gpu = files.is_read_here and hardware_of(device).has_own_memory
+    if (is_left_to_transformers or goes_to_gpu) and not devices:
         devices = {"": device}
     if devices:
         import_extra("accelerate", "split")
     if sharding:
-        model = _from_pretrained(files, config=config, dtype=dtype, distributed_config=sharding)
+        model = _from_pretrained(files, distributed_config=sharding, **options)
     else:
-        model = _from_pretrained(files, config=config, dtype=dtype, device_map=devices)
+        model = _from_pretrained(files, device_map=devices, **options)
 
     if getattr(model, "is_quantized", False):
         _require_type(files, model, dtype)
@@ -88,17 +100,36 @@ def load_model(
     return model.requires_grad_(False)
 
 
+@dataclass(frozen=True)
+class _UnreadTensor:
+    """A tensor that is read when transformers' loader slices it, as one of safetensors' is."""
+
+    checkpoint: Checkpoint
+    name: str
+    keeps_quantized: bool
+
+    def get_shape(self) -> list[int]:
+        return list(self.checkpoint.shapes[self.name])
+
+    def __getitem__(self, index: Any) -> Any:
+        read = self.checkpoint.read_quantized if self.keeps_quantized else self.checkpoint.read
+        return read(self.name)[index]
+
+
+def _forget_quantization(config: Any) -> None:
+    """Make transformers build ordinary layers for a config that names a quantization."""
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+
+
 def _from_pretrained(files: TargetFiles, **options: Any) -> Any:
     """Call transformers' loader, and refuse its result if any tensor was missing or unused."""
     files.checkpoint.require_unchanged()
     model_class = auto_class(files)
     folder: Path | None = files.base
-    if files.weights_in_memory:
-        # Only a model's own class can load from tensors. It keeps them, so it is given copies.
+    if "state_dict" in options:  # Only a model's own class can load from tensors.
         model_class = type(empty_model(files))
         folder = None
-        names = files.checkpoint.shapes
-        options["state_dict"] = {name: files.checkpoint.read(name) for name in names}
     try:
         with without_progress_bars():
             # By default, a model that is loaded straight onto a GPU would download kernels from the
@@ -120,6 +151,8 @@ def _from_pretrained(files: TargetFiles, **options: Any) -> Any:
         f"missing tensors: {some_of(report['missing_keys'])}",
     )
     refuse_unused(files, report["unexpected_keys"], model)
+    if folder is None and files.generation_config is not None:
+        model.generation_config = transformers.GenerationConfig.from_dict(files.generation_config)
     return model
 
 
@@ -158,8 +191,10 @@ def refuse_unused(files: TargetFiles, names: Iterable[str], model: Any) -> None:
     `names` lists the tensors that were not loaded. Such a tensor may be a quantization's scale,
     without which the text would be wrong.
     """
-    unused = [name for name in names if not is_needless(name, model)]
-    method = files.quant_method
+    unused = [
+        name for name in names if not (is_needless(name, model) or files.checkpoint.is_filler(name))
+    ]
+    method = "" if files.is_read_here else files.quant_method
     cause = f"; transformers does not apply the quant_method {method} here" if method else ""
     require(
         not unused,

@@ -21,10 +21,11 @@ from eagle.backends.host_memory import release_freed_memory
 from eagle.errors import Unsupported, require
 from eagle.models.files import TargetFiles
 from eagle.models.hf.architecture import empty_model
-from eagle.models.hf.experts import PackedExperts, can_pack_experts
+from eagle.models.hf.experts import PackedExperts, can_pack_experts, matrices_of_experts
 from eagle.models.hf.loading import load_model, refuse_unused, without_progress_bars
 from eagle.models.hf.vision import encoder_modules
 from eagle.models.placement import Placement
+from eagle.nn.quantized.tensor import QuantizedTensor, dequantized
 
 _LAYER_PREFIX = re.compile(r".*?\.\d+\.")  # It matches a tensor's name up to its layer's number.
 # A layer with more than this many inputs for each output, such as a router, is never quantized.
@@ -33,9 +34,8 @@ _MAX_INPUTS_PER_OUTPUT = 16
 
 def load_packed(files: TargetFiles, placement: Placement) -> Any:
     """Return the model with packed layers, or raise `Unsupported` if it must load unpacked."""
-    # A model with an adapter or with quantized weights cannot load by layer, so it loads whole.
-    # Quantized weights can be packed only if `load_model` dequantizes them, as it does FP8.
-    if files.lora or files.quantization:
+    # A model with an adapter, or in a format that only transformers reads, must load whole.
+    if files.lora or (files.quantization and not files.is_read_here):
         model = load_model(files, placement.device, placement.dtype, device_map=None)
         require(not getattr(model, "is_quantized", False), "it is already quantized", Unsupported)
     else:
@@ -48,6 +48,35 @@ def load_packed(files: TargetFiles, placement: Placement) -> Any:
     _narrow_embeddings(model, placement)
     pack_layers(model, placement, apart_from=None)
     return model.requires_grad_(False).eval()
+
+
+def load_with_quantized_layers(files: TargetFiles, placement: Placement) -> Any:
+    """Return the model with only those layers packed that the back end keeps quantized."""
+    model = load_model(
+        files, placement.device, placement.dtype, device_map=None, keeps_quantized=True
+    )
+    output_layer = model.get_output_embeddings()
+    for path, module in list(model.named_modules()):
+        if _can_pack(module) and all(map(placement.backend.keeps_quantized, _matrices_of(module))):
+            model.set_submodule(path, _packed(module, placement, is_output=module is output_layer))
+    _dequantize(model.modules())
+    return model
+
+
+def _matrices_of(module: Any) -> list[Tensor]:
+    """Return the weights of a module that can be packed, with their inputs on the last axis."""
+    if can_pack_experts(module):
+        return matrices_of_experts(module)
+    # GPT-2's Conv1D is a linear layer whose weight is transposed.
+    return [module.weight.data.mT if isinstance(module, Conv1D) else module.weight.data]
+
+
+def _dequantize(modules: Iterable[nn.Module]) -> None:
+    """Turn each `QuantizedTensor` that belongs directly to `modules` into an ordinary tensor."""
+    for module in modules:
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if isinstance(parameter, QuantizedTensor):
+                setattr(module, name, nn.Parameter(dequantized(parameter), requires_grad=False))
 
 
 def pack_layers(model: Any, placement: Placement, apart_from: nn.Module | None) -> None:
@@ -87,8 +116,7 @@ def _packed(module: Any, placement: Placement, *, is_output: bool) -> nn.Module:
     if can_pack_experts(module):
         return PackedExperts(module, placement)
 
-    # GPT-2's Conv1D is a linear layer whose weight is transposed.
-    weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+    (weight,) = _matrices_of(module)
     bias = None if module.bias is None else module.bias.data.clone()
     outputs, inputs = weight.shape
     # A layer with very few outputs is not quantized. It would save little, and such a layer may be
@@ -100,18 +128,19 @@ def _packed(module: Any, placement: Placement, *, is_output: bool) -> nn.Module:
     layer = placement.pack(weight, bias, keeps_int8=is_output)
     # A packed layer has no `weight` or `bias`, but the model's code may look at them. Going through
     # `vars` sets them as plain attributes, which `nn.Module` does not register.
-    vars(layer).update(weight=_stand_in_for(weight), bias=bias)
+    vars(layer).update(weight=_stand_in_for(weight, placement), bias=bias)
     return layer
 
 
-def _stand_in_for(weight: Tensor) -> Tensor:
-    """Return a float32 tensor of NaNs that has a weight's shape, but takes no memory.
+def _stand_in_for(weight: Tensor, placement: Placement) -> Tensor:
+    """Return a tensor of NaNs that has a weight's shape and the model's type, but takes no memory.
 
     It takes the place of a packed layer's `weight`, because a model's code may read that weight's
     dtype and device. A model that also computes with the weight gets NaNs, so the check of its
     logits in `probe.py` fails.
     """
-    return torch.full((), torch.nan, device="cpu").expand(weight.shape)
+    nan = torch.full((), torch.nan, dtype=placement.dtype, device=placement.device)
+    return nan.expand(weight.shape)
 
 
 class _NarrowTable(Tensor):
@@ -145,7 +174,7 @@ def _narrow_embeddings(model: Any, placement: Placement) -> None:
         table = weight.data.to(placement.backend.narrowest_dtype(weight), copy=True)
         # The model must go on seeing a float32 weight. So it gets a stand-in that takes no memory,
         # and that looks up rows in `table` and widens them to float32.
-        stand_in: Any = _stand_in_for(table).as_subclass(_NarrowTable)
+        stand_in: Any = _stand_in_for(table, placement).as_subclass(_NarrowTable)
         stand_in.table = table
 
         # torch refuses to assign a plain tensor to a parameter's name, so the parameter is deleted
@@ -169,7 +198,7 @@ def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
 
     unused = []
     for names in _grouped_by_layer(files.checkpoint.shapes):
-        tensors = {name: files.checkpoint.read(name) for name in names}
+        tensors = {name: files.checkpoint.read_quantized(name) for name in names}
         # The loader casts each tensor to its parameter's dtype. Giving the parameters this layer's
         # stored dtype avoids a float32 copy of each matrix.
         _set_dtype_of_unread_matrices(model, _matrix_dtype(tensors))
@@ -191,6 +220,7 @@ def _load_by_layer(files: TargetFiles, placement: Placement) -> Any:
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
     require(not missing, "it lacks tensors", Unsupported)
     refuse_unused(files, unused, model)
+    _dequantize(module for module in model.modules() if not _can_pack(module))
     _copy_unpacked_tensors(model)  # Tensors such as norms may still be mapped from the files.
     return model
 

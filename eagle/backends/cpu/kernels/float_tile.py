@@ -32,12 +32,12 @@ from eagle.backends.cpu.kernels.vectors import (
 # A tile multiplies at most this many rows (tokens). Each row's sums take two registers, so the sums
 # fill three quarters of the registers. The rest are left for the weights and the inputs.
 MAX_TILE_ROWS = REGISTERS * 3 // 8
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 
 
 def float_tile(stored_type: str) -> Tile:
     """Return the tile for weights that are stored as float32, float16, bfloat16 or int8."""
-    step_bytes = PANEL_WIDTH * _ITEM_BYTES[stored_type]
+    step_bytes = PANEL_WIDTH * ITEM_BYTES[stored_type]
 
     def emit(
         vectors: Vectors,
@@ -62,7 +62,7 @@ def float_tile(stored_type: str) -> Tile:
                 for line_offset in range(0, step_bytes, CACHE_LINE_BYTES):
                     later_weights = vectors.at(prefetch_start, step, prefetch_stride)
                     vectors.prefetch_weights(vectors.at(later_weights, line_offset))
-            return _load_as_floats(vectors, vectors.at(weights, step, step_bytes), stored_type)
+            return load_as_floats(vectors, vectors.at(weights, step, step_bytes), stored_type)
 
         add_products(vectors, token_count, step_count, inputs, input_stride, load_weights, sums)
 
@@ -105,12 +105,12 @@ def add_products(
                     builder.store(vectors.pinned(new_total), total)
 
 
-def _load_as_floats(vectors: Vectors, pointer: Value, stored_type: str) -> list[Value]:
-    """Load PANEL_WIDTH weights, and widen them to two vectors of float32."""
+def load_as_floats(vectors: Vectors, pointer: Value, stored_type: str) -> list[Value]:
+    """Load PANEL_WIDTH numbers, and widen them to two vectors of float32."""
     if stored_type == "bfloat16":
         return vectors.load_bfloat16_halves(pointer)
 
-    half_bytes = LANES * _ITEM_BYTES[stored_type]
+    half_bytes = LANES * ITEM_BYTES[stored_type]
     pointers = [vectors.at(pointer, half, half_bytes) for half in (0, 1)]
     if stored_type == "float32":
         return [vectors.load(half) for half in pointers]

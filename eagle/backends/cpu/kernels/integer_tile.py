@@ -8,9 +8,11 @@ scale, and each token's activations share one scale. Each step of the loop takes
 The dot product is an exact integer, so every instruction set gives the same result.
 
 A *panel* holds the weights of PANEL_WIDTH outputs. One group of one panel is stored as PANEL_WIDTH
-bfloat16 scales, followed by 32-bit words [words, PANEL_WIDTH]. A word holds the weights of one
-output for consecutive inputs. In int8 it holds four. In int4 it holds eight: the first four in the
-low halves of its bytes, and the next four in the high halves.
+scales, followed by 32-bit words [words, PANEL_WIDTH]. The scales are in bfloat16, unless a
+checkpoint's own scales need another type.
+
+A word holds the weights of one output for consecutive inputs. In int8 it holds four. In int4 it
+holds eight: the first four in the low halves of its bytes, and the next four in the high halves.
 
 x86's instructions multiply an unsigned byte by a signed byte. So each weight is stored with an
 offset of half its range (128 or 8), which makes it unsigned. That adds `offset * sum(activations)`
@@ -35,6 +37,7 @@ from eagle.backends.cpu.kernels.compiler import (
     IntegerDot,
     shared_helper,
 )
+from eagle.backends.cpu.kernels.float_tile import ITEM_BYTES, load_as_floats
 from eagle.backends.cpu.kernels.vectors import (
     BYTE,
     FLOAT,
@@ -52,7 +55,7 @@ from eagle.backends.cpu.kernels.vectors import (
 )
 
 GROUP = 32
-WEIGHT_SCALES_BYTES = 2 * PANEL_WIDTH
+SCALE_TYPES = ("bfloat16", "float16", "float32")
 # These three constants give the layout of one group of activations, in bytes.
 SCALE_OFFSET = GROUP
 CORRECTION_OFFSET = SCALE_OFFSET + FLOAT_BYTES
@@ -70,18 +73,19 @@ _TOP_BIT = -128  # Flipping this bit of a stored int8 weight removes its offset 
 
 
 @shared_helper
-def weight_group_bytes(bits: int) -> int:
+def weight_group_bytes(bits: int, scale_bytes: int) -> int:
     """Return the size of one group of one panel: its scales and its integer weights."""
-    return WEIGHT_SCALES_BYTES + PANEL_WIDTH * (GROUP * bits // 8)
+    return PANEL_WIDTH * (scale_bytes + GROUP * bits // 8)
 
 
-def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
+def integer_tile(bits: int, instructions: IntegerDot, scale_type: str) -> Tile:
     """Return the inner loop for weights of 8 or 4 `bits`, using `instructions` for dot products."""
     # Each token needs registers for its sums and its dot products. That limits how many tokens one
     # pass of the loop can multiply. With only 16 registers the limit is lower for int8, whose dot
     # products need more temporary vectors on AVX2.
     max_tokens = 4 if REGISTERS == 16 and bits == 8 else 6
-    group_bytes = weight_group_bytes(bits)
+    scale_bytes = ITEM_BYTES[scale_type]
+    group_bytes = weight_group_bytes(bits, scale_bytes)
     cache_lines_per_group = group_bytes // CACHE_LINE_BYTES
 
     def emit(
@@ -124,9 +128,9 @@ def integer_tile(bits: int, instructions: IntegerDot) -> Tile:
                     for token in range(tile_tokens)
                 ]
 
-                words = vectors.at(group, WEIGHT_SCALES_BYTES)
+                words = vectors.at(group, PANEL_WIDTH * scale_bytes)
                 dots = _group_dots(vectors, bits, instructions, words, activations, to_prefetch)
-                weight_scales = vectors.load_bfloat16_halves(group)
+                weight_scales = load_as_floats(vectors, group, scale_type)
                 for token in range(tile_tokens):
                     _add_scaled(
                         vectors, totals[token], dots[token], weight_scales, activations[token]

@@ -40,7 +40,7 @@ from eagle.backends.cpu.kernels.compiler import (
 )
 from eagle.backends.cpu.kernels.copies import copy_rows
 from eagle.backends.cpu.kernels.float_tile import float_tile
-from eagle.backends.cpu.kernels.integer_tile import integer_tile
+from eagle.backends.cpu.kernels.integer_tile import SCALE_TYPES, integer_tile
 from eagle.backends.cpu.kernels.program import (
     Buffer,
     Program,
@@ -68,12 +68,13 @@ from eagle.core.tensors import holds_exactly
 
 # These are the inner loops, by name. The first four multiply in float32, and are named after the
 # type in which their weights are stored. The others multiply integers. Their names also give the
-# CPU's instructions for dot products, as in "int4 avx2".
+# CPU's instructions for dot products and the type of the scales, as in "int4 avx2 bfloat16".
 TILES = {name: float_tile(name) for name in ("float32", "float16", "bfloat16", "int8")}
 TILES |= {
-    f"int{bits} {instructions}": integer_tile(bits, instructions)
+    f"int{bits} {instructions} {scale_type}": integer_tile(bits, instructions, scale_type)
     for bits in (8, 4)
     for instructions in INTEGER_DOTS
+    for scale_type in SCALE_TYPES
 }
 
 TOKENS_PER_READ = 96

@@ -14,6 +14,7 @@ with a *correction*, which cancels that term.
 
 import numba
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -35,7 +36,6 @@ from eagle.backends.cpu.kernels.integer_tile import (
     CORRECTION_OFFSET,
     GROUP,
     SCALE_OFFSET,
-    WEIGHT_SCALES_BYTES,
     weight_group_bytes,
 )
 from eagle.backends.cpu.kernels.matmul import PackedMatrix
@@ -62,10 +62,12 @@ from eagle.backends.cpu.kernels.vectors import (
     int_constant,
     vector_loop,
 )
+from eagle.nn.quantized.tensor import dequantized
 
 f32 = np.float32  # numba would compute in float64 with any constant that is not wrapped in this.
 
 _ROWS_ROUNDED_AT_ONCE = 16 * PANEL_WIDTH  # Only this many rows are ever held in float32.
+_SCALE_BYTES = 2  # The scales that are chosen here are stored in bfloat16.
 _INT8_MAX = f32(127)
 _INT4_OFFSET = 8  # The levels of int4 run from -8 to 7.
 # For int4, a group's largest weight is mapped to -8, and also to this many nearby values on each
@@ -88,8 +90,32 @@ _ROUND_UP = 0xFFFF
 _ROUND_TO_NEAREST = 0x8000
 
 
-class QuantizedPanels(PackedMatrix):
-    """A matrix whose weights are rounded to 8 or 4 `bits`, with a scale for each GROUP inputs."""
+class IntegerPanels(PackedMatrix):
+    """A matrix of integers of 8 or 4 `bits`, with a scale for each GROUP inputs."""
+
+    def __init__(
+        self, weight: Tensor, bits: int, scale_dtype: torch.dtype, instructions: IntegerDot
+    ) -> None:
+        """Take the memory for the panels, which a subclass fills."""
+        super().__init__(weight)
+        self._bits = bits
+        groups = ceil_div(self.inputs, GROUP)
+        self.steps = groups  # The inner loop takes one group in each iteration.
+        self._panel_bytes = groups * weight_group_bytes(bits, scale_dtype.itemsize)
+        size = ceil_div(self.outputs, PANEL_WIDTH) * self._panel_bytes
+        scale_type = str(scale_dtype).removeprefix("torch.")
+        self._allocate(f"int{bits} {instructions} {scale_type}", size)
+
+    def prepare_inputs(self, program: Program, source: Buffer, width: int) -> Buffer:
+        rounded_bytes = ceil_div(width, GROUP) * ACTIVATION_GROUP_BYTES
+        rounded = program.buffer("rounded", rounded_bytes // FLOAT_BYTES)
+        weight_offset = 2 ** (self._bits - 1)
+        program.add(_round_activations(), source, rounded, width, weight_offset)
+        return rounded
+
+
+class QuantizedPanels(IntegerPanels):
+    """A matrix whose weights are rounded here, to 8 or 4 `bits`."""
 
     def __init__(
         self,
@@ -98,13 +124,7 @@ class QuantizedPanels(PackedMatrix):
         bits: int,
         instructions: IntegerDot = INTEGER_DOTS[0],
     ) -> None:
-        super().__init__(weight)
-        self._bits = bits
-        groups = ceil_div(self.inputs, GROUP)
-        self.steps = groups  # The inner loop takes one group in each iteration.
-        self._panel_bytes = groups * weight_group_bytes(bits)
-        size = ceil_div(self.outputs, PANEL_WIDTH) * self._panel_bytes
-        self._allocate(f"int{bits} {instructions}", size)
+        super().__init__(weight, bits, torch.bfloat16, instructions)
         self.refill(weight, bias)
 
     def refill(self, weight: Tensor, bias: Tensor | None) -> bool:
@@ -115,7 +135,7 @@ class QuantizedPanels(PackedMatrix):
         packing = Program(input_width=PANEL_WIDTH * groups * GROUP, output_width=1)
         packing.add(_pack_panels(), packing.input, self._bits, groups)
         for first_row in range(0, self.outputs, _ROWS_ROUNDED_AT_ONCE):
-            rows = weight[first_row : first_row + _ROWS_ROUNDED_AT_ONCE].float()
+            rows = dequantized(weight[first_row : first_row + _ROWS_ROUNDED_AT_ONCE].float())
             missing_columns = -self.inputs % GROUP
             missing_rows = -len(rows) % PANEL_WIDTH
             rows = F.pad(rows, (0, missing_columns, 0, missing_rows))
@@ -123,13 +143,6 @@ class QuantizedPanels(PackedMatrix):
             destination = self.panels.data_ptr() + first_row // PANEL_WIDTH * self._panel_bytes
             packing.run(rows.reshape(-1, packing.input.width), context=[destination])
         return False
-
-    def prepare_inputs(self, program: Program, source: Buffer, width: int) -> Buffer:
-        rounded_bytes = ceil_div(width, GROUP) * ACTIVATION_GROUP_BYTES
-        rounded = program.buffer("rounded", rounded_bytes // FLOAT_BYTES)
-        weight_offset = 2 ** (self._bits - 1)
-        program.add(_round_activations(), source, rounded, width, weight_offset)
-        return rounded
 
 
 @lazy_step
@@ -213,7 +226,7 @@ def _pack_panels(run: int, arguments: int, share: int) -> None:
     """
     source, bits, groups = unpack(arguments, 3)
     (destination,) = unpack(context_of(run), 1)
-    group_bytes = weight_group_bytes(bits)
+    group_bytes = weight_group_bytes(bits, _SCALE_BYTES)
     values = np.empty((GROUP, PANEL_WIDTH), f32)
     # `_choose_scales` works in six arrays, each of which has one number for each output.
     workspace = np.empty((6, PANEL_WIDTH), f32)
@@ -234,7 +247,7 @@ def _pack_panels(run: int, arguments: int, share: int) -> None:
             inverse_scales = workspace[1]  # `_store_scales` fills this with 1 / each stored scale.
             _store_scales(scales, bits, packed_group, inverse_scales)
 
-            first_word = pointer(packed_group + WEIGHT_SCALES_BYTES, np.uint32)
+            first_word = pointer(packed_group + PANEL_WIDTH * _SCALE_BYTES, np.uint32)
             words = numba.carray(first_word, (GROUP // levels_per_word, PANEL_WIDTH))
             words[:] = 0
             # A 32-bit word holds one output's levels for consecutive inputs. The first four go to

@@ -1,0 +1,1 @@
+"""Turn a GGUF file into the config, the tokenizer and the tensors of a transformers model."""
