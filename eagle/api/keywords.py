@@ -1,6 +1,6 @@
 """Turn the keywords of a call into options, with the keywords of `eagle.load` as their defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -8,11 +8,18 @@ from eagle.builder.drafters import PATH_OPTIONS, options_read
 from eagle.builder.resolve import TREE_OPTIONS
 from eagle.errors import require, some_of
 from eagle.evaluation.replay.options import DrafterOptions, ReplayOptions
-from eagle.options import DraftOptions, InteractiveSamplingOptions, TargetOptions, check_range
+from eagle.options import (
+    DraftOptions,
+    HostOptions,
+    InteractiveSamplingOptions,
+    TargetOptions,
+    check_range,
+)
 from eagle.utils.option_files import make_options
 
 T = TypeVar("T")
 TARGET_OPTION_NAMES = {option.name for option in fields(TargetOptions)}
+HOST_OPTION_NAMES = {option.name for option in fields(HostOptions)}
 MAX_ANSWERS_PER_PROMPT = 2**16
 _GENERATE_ONLY_OPTIONS = {"n", "logprobs"}
 _DRAFTER_OPTION_NAMES = {option.name for option in fields(DrafterOptions)}
@@ -53,7 +60,7 @@ def call_options(
     A default is dropped if it describes a tree or a drafter that this call does not use. `caller`
     is the name of the call, for error messages.
     """
-    refuse_target_options(keywords, caller)
+    refuse_target_options(keywords, caller, also=HOST_OPTION_NAMES)
     superseded = _superseded_defaults(defaults, keywords)
     if options_class is not GenerateOptions:
         superseded |= _GENERATE_ONLY_OPTIONS
@@ -81,14 +88,16 @@ def tuning_options(
         name: value for name, value in keywords.items() if name in _DRAFTER_OPTION_NAMES
     }
     draft = call_options(DecodingOptions, defaults, drafter_keywords, caller).draft
-    refuse_target_options(keywords, caller)
+    refuse_target_options(keywords, caller, also=HOST_OPTION_NAMES)
     drafter_values = {name: getattr(draft, name) for name in _DRAFTER_OPTION_NAMES}
     return make_options(options_class, {**drafter_values, **keywords}, caller)
 
 
-def refuse_target_options(keywords: Mapping[str, Any], caller: str) -> None:
-    """Refuse keywords such as `device`, which only `eagle.load` can act on."""
-    target_options = TARGET_OPTION_NAMES & keywords.keys()
+def refuse_target_options(
+    keywords: Mapping[str, Any], caller: str, also: Collection[str] = ()
+) -> None:
+    """Refuse keywords such as `device`, and those in `also`. Only `eagle.load` can act on them."""
+    target_options = {*TARGET_OPTION_NAMES, *also} & keywords.keys()
     require(
         not target_options,
         f"{caller} uses the loaded target; give {some_of(target_options)} to eagle.load()",

@@ -3,7 +3,6 @@
 A `Method` is one way to decode: a choice of drafters, tree and acceptance rule.
 """
 
-import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,15 +13,14 @@ import torch
 from eagle import registry
 from eagle.api.answers import Answer, Answers
 from eagle.api.keywords import (
-    TARGET_OPTION_NAMES,
     DecodingOptions,
     GenerateOptions,
     call_options,
     refuse_target_options,
     tuning_options,
 )
+from eagle.api.opening import open_with_defaults
 from eagle.api.prompts import Prompt, is_raw, tokenize_prompt
-from eagle.backends.devices import device_flag
 from eagle.builder.method import Method, resolved_for
 from eagle.core.records import Generation, Request
 from eagle.drafters.loader import DrafterLoader
@@ -31,6 +29,7 @@ from eagle.errors import require, some_of
 from eagle.evaluation.analysis.summary import File, Summary
 from eagle.evaluation.doctor.examination import examine
 from eagle.evaluation.doctor.options import DOCTOR_SAMPLING, DoctorOptions
+from eagle.evaluation.experiments.evaluation import evaluate_with
 from eagle.evaluation.experiments.sweep import Sweep, SweepRuns
 from eagle.evaluation.questions.reader import read_questions
 from eagle.evaluation.replay.options import (
@@ -41,7 +40,6 @@ from eagle.evaluation.replay.options import (
 )
 from eagle.evaluation.replay.runner import replay_with
 from eagle.evaluation.replay.source import Source
-from eagle.evaluation.run.evaluation import evaluate_with
 from eagle.evaluation.run.grid import SweepOptions, grid_cells
 from eagle.evaluation.run.options import EvalOptions
 from eagle.evaluation.tuning.oracle import oracle_with
@@ -49,8 +47,7 @@ from eagle.evaluation.tuning.tune import tune_with
 from eagle.models.answer_reading import TextStream, answer_text
 from eagle.models.live_weights import WeightSource
 from eagle.models.loaded import Models
-from eagle.models.model_object import ModelObjectFiles
-from eagle.options import DraftOptions, SamplingOptions, TargetOptions
+from eagle.options import DraftOptions, SamplingOptions
 from eagle.train import entry_points
 from eagle.utils.option_files import make_options
 
@@ -78,6 +75,9 @@ def load(**options: Any) -> "Model":
     weights are copied, onto the device that it is on, and `Model.update_weights` copies them again.
     `tokenizer` is then its tokenizer or processor. The default is that of the model's own folder.
 
+    With `server`, a vLLM server runs the target's layers. The model can then `evaluate`, `replay`,
+    `sweep`, `tune`, `oracle` and `doctor`, but cannot generate or train.
+
     Loading is silent. To see its stages, call this inside `with eagle.show_progress():`.
     """
     models, defaults = open_with_defaults(options)
@@ -98,32 +98,10 @@ def load(**options: Any) -> "Model":
     return model
 
 
-def open_with_defaults(options: Mapping[str, Any]) -> tuple[Models, dict[str, Any]]:
-    """Open the target that the options of `load` name. Return it, and the remaining options."""
-    defaults = dict(options)
-    tokenizer = defaults.pop("tokenizer", None)
-    target_values = {name: defaults.pop(name) for name in options if name in TARGET_OPTION_NAMES}
-    make_options(GenerateOptions, defaults, "eagle.load()")
-    return _open_models(target_values, tokenizer), defaults
-
-
 def method_of(model: "Model", options: Mapping[str, Any]) -> tuple[Method, DecodingOptions]:
     """Return the method with which `model` decodes under `options`, and all its settings."""
     settings = call_options(DecodingOptions, model._defaults, options, "eagle.load()")
     return model._method(settings.draft, settings.sampling), settings
-
-
-def _open_models(target_values: dict[str, Any], tokenizer: Any) -> Models:
-    source = target_values.get("base_model_path", "")
-    if isinstance(source, str | os.PathLike):
-        require(tokenizer is None, "give `tokenizer` only with a model object as base_model_path")
-        return Models(make_options(TargetOptions, target_values, "eagle.load()"))
-
-    files = ModelObjectFiles(source, tokenizer)
-    values = target_values | {"base_model_path": files.name}
-    if not values.get("device_map"):
-        values.setdefault("device", device_flag(next(source.parameters()).device))
-    return Models(make_options(TargetOptions, values, "eagle.load()"), files=files)
 
 
 class Model:

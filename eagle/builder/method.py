@@ -346,6 +346,8 @@ def resolved_for(models: Models, draft: DraftOptions, sampling: SamplingOptions)
     # Only an exact rule gets the automatic tree by default. A rule that reads the drafter's
     # distribution (q) needs a fixed tree, so here it never counts as exact.
     is_exact = rule.is_exact(Sampler.of(sampling)) and not rule.reads_q
+    # That tree also follows measured times, and a hosted target's rounds have none.
+    is_exact = is_exact and not models.is_hosted
     return resolve(draft, is_exact=is_exact, has_graphs=bool(models.graphs))
 
 

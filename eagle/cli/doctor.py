@@ -23,7 +23,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.evaluation.doctor.examination import examine
     from eagle.models.loaded import Models
 
-    report = examine(Models(options.target), options)
+    report = examine(Models(options.target, host=options.host), options)
     if options.json:
         print(json.dumps(report))
         return

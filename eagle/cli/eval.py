@@ -44,14 +44,15 @@ def command(arguments: Sequence[str], program: str, script: EvalScript = _EAGLE_
     options = script.complete(options)  # This adds the script's default question set and tree.
     options = options.spread()  # This turns --num-gpus-per-model into --device-map.
     questions = read_questions(options.questions)
-    from eagle.evaluation.run.evaluation import make_runs
+    from eagle.evaluation.experiments.evaluation import make_runs
     from eagle.evaluation.run.ranks import Ranks, launch, was_launched
     from eagle.evaluation.run.runner import check, evaluate
     from eagle.models.loaded import Models
 
     ranks = Ranks()
     device = ranks.device(options.target.device)
-    models = Models(options.on_device(device).target, fallback_template=script.template)
+    target_options = options.on_device(device).target
+    models = Models(target_options, fallback_template=script.template, host=options.host)
     paper_results = preset.published_results_for(options) if preset else None
     runs = make_runs(models, options, questions, script.answer_file, paper_results)
 

@@ -31,7 +31,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.evaluation.replay.recording import models_for
     from eagle.evaluation.tuning.oracle import oracle_with
 
-    report = oracle_with(models_for(source, options.target), source, options)
+    report = oracle_with(models_for(source, options.target, options.host), source, options)
     if options.json:
         print(json.dumps(report))
     else:

@@ -37,5 +37,5 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.evaluation.replay.recording import models_for
     from eagle.evaluation.replay.runner import replay_with
 
-    models = models_for(source, options.target)
+    models = models_for(source, options.target, options.host)
     print_stats(replay_with(models, source, options))

@@ -36,7 +36,7 @@ def command(arguments: Sequence[str], program: str) -> None:
 
     ranks = Ranks()
     options = options.on_device(ranks.device(options.target.device))
-    sweep = Sweep(Models(options.target), options, cells)
+    sweep = Sweep(Models(options.target, host=options.host), options, cells)
     summaries = sweep.run(questions, ranks)
     if summaries:
         _print_leaderboards(summaries)

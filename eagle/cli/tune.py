@@ -26,7 +26,7 @@ def command(arguments: Sequence[str], program: str) -> None:
     from eagle.evaluation.replay.recording import models_for
     from eagle.evaluation.tuning.tune import tune_with
 
-    report = tune_with(models_for(source, options.target), source, options)
+    report = tune_with(models_for(source, options.target, options.host), source, options)
     if options.json:
         print(json.dumps(report))
     else:
@@ -49,7 +49,7 @@ def _print_report(report: dict[str, Any]) -> None:
     warn_if_few_questions(held_out_count)
     if report["approximate"]:
         print_paragraph("note: this drafter reads logits at rejected nodes, so tau is approximate")
-    if report["speedup"] < 1:
+    if report["speedup"] is not None and report["speedup"] < 1:
         print_paragraph("note: on this machine, this tree is slower than plain decoding")
 
 

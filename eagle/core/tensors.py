@@ -10,6 +10,8 @@ from torch import Tensor
 
 _CACHE_LINE_BYTES = 64
 _ROWS_CHECKED_AT_ONCE = 1024
+# Features count as equal within this relative error. Rounding to half precision causes far less.
+FEATURE_TOLERANCE = 0.1
 
 
 def to_device(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
@@ -98,3 +100,16 @@ def holds_exactly(dtype: torch.dtype, weight: Tensor) -> bool:
         return True
     parts = (part.float() for part in weight.split(_ROWS_CHECKED_AT_ONCE))
     return all(torch.equal(part.to(dtype).float(), part) for part in parts)
+
+
+def relative_errors(features: Tensor, reference: Tensor, num_states: int) -> Tensor:
+    """Compare two tensors [tokens, width], each of `num_states` hidden states side by side.
+
+    Return the median over the tokens of |features - reference| / |reference|: [num_states].
+    """
+    features = features.float().cpu().unflatten(1, (num_states, -1))
+    reference = reference.float().cpu().unflatten(1, (num_states, -1))
+    # The lower bound is needed because a padding token's state can be all zeros.
+    reference_norms = reference.norm(dim=2).clamp(min=1e-12)
+    errors = (features - reference).norm(dim=2) / reference_norms
+    return errors.median(0).values

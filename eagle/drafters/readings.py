@@ -53,6 +53,11 @@ def best_reading(
 ) -> StoredHead:
     """Return `head` with the meaning of its config that best predicts the target's own text."""
     readings = head.readings  # The default meaning of the config comes first.
+    if len(readings) > 1 and models.host:
+        # Without any reading that the server's taps allow, the default one leads to a clear error.
+        gives = models.host.gives
+        possible = [each for each in readings if gives(each.config.taps_in(models.target.shape))]
+        readings = possible or readings[:1]
     if len(readings) == 1:
         return readings[0]
 
@@ -97,6 +102,8 @@ def _sample_text(models: Models) -> tuple[TokenPrompt, list[int]]:
         max_prompt_tokens = math.ceil(context_length / 4)  # This leaves room for the answer.
         prompt = TokenPrompt(question.tokens[-max_prompt_tokens:])
 
+    if models.server_writer:
+        return prompt, models.server_writer.answer(Request.of(prompt, _SAMPLING)).tokens
     engine = Engine(models.decoder, speculation=None, rule=ExactRule(), stops=Stops(context_length))
     (answer,) = engine.generate([Request.of(prompt, _SAMPLING)])
     return answer.request.token_prompt, answer.tokens
@@ -110,8 +117,11 @@ def _score(models: Models, drafter: HeadDrafter, prompt: TokenPrompt, answer: li
     """
     decoder = models.decoder
     text = torch.tensor(prompt.tokens + answer)
-    inputs = encoded_inputs_of(decoder, prompt)
-    features = prefill_text(decoder, text, inputs, drafter.taps).features
+    if models.host:
+        features = models.host.features([text.tolist()], drafter.taps, is_trial=True)[0][None]
+    else:
+        inputs = encoded_inputs_of(decoder, prompt)
+        features = prefill_text(decoder, text, inputs, drafter.taps).features
     tokens = text[None].to(features.device)
 
     target_logits = decoder.logits(features)[0].float()

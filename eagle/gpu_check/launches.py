@@ -19,9 +19,8 @@ from eagle.errors import EagleError, require
 from eagle.gpu_check.exactness import compare_with_transformers
 from eagle.gpu_check.tiny_models import random_prompts, train_head, write_features, write_tokenizer
 from eagle.models.loaded import Models
-from eagle.options import SamplingParams, TargetOptions
-from eagle.train.client import Client
-from eagle.train.options import ServerOptions
+from eagle.options import SamplingParams, ServerOptions, TargetOptions
+from eagle.remote.client import Client
 from eagle.utils.ports import free_port
 
 _TRAINING_STEPS = 60

@@ -94,7 +94,7 @@ QUANTIZED_CASES = {
 def quantize_target(folder: Path, format: Format) -> None:
     """Rewrite a tiny target with its projections in `format`."""
     weights_file = folder / "model.safetensors"
-    stored = {}
+    stored: _Tensors = {}
     for name, tensor in load_file(weights_file).items():
         if name.endswith("_proj.weight"):
             stored |= format.store(name.removesuffix(".weight"), tensor)

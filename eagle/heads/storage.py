@@ -202,6 +202,11 @@ class StoredHead:
 
     # Reading the weights.
 
+    @property
+    def num_weights(self) -> int:
+        """The number of weights in the head's files."""
+        return sum(math.prod(shape) for shape in self._checkpoint.shapes.values())
+
     def take_mtp_tensors_of(self, target: Target) -> bool:
         """If this is the target's own MTP head, read it from the target's last update from now on.
 

@@ -85,6 +85,10 @@ class TargetFiles:
         """The folder of the whole checkpoint that the weights first came from, if there is one."""
         return self.base
 
+    def shards_on_disk(self) -> list[bool]:
+        """Say of each file of the base's weights whether it is on this machine."""
+        return [shard.exists() for shard in weight_files(self.base)]
+
     @cached_property
     def _stored_checkpoint(self) -> Checkpoint:
         """The base's weights as floats, with rows for any tokens that an adapter added."""

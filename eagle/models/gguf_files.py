@@ -39,6 +39,9 @@ class GgufFiles(TargetFiles):
     def is_read_here(self) -> bool:
         return True
 
+    def shards_on_disk(self) -> list[bool]:
+        return [True]
+
     @cached_property
     def _base_checkpoint(self) -> Checkpoint:
         return self._file

@@ -28,6 +28,9 @@ from eagle.models.answer_rules import AnswerRules
 from eagle.models.decoder import LoadedDecoder, OutputLayer
 from eagle.models.files import TargetFiles
 from eagle.models.generation_config import warn_of_unapplied
+from eagle.models.hosted.answers import ServerWriter
+from eagle.models.hosted.host import Host
+from eagle.models.hosted.target import HostedTarget
 from eagle.models.live_weights import WeightSource, weights_of
 from eagle.models.opening import open_target
 from eagle.models.placement import Placement, place
@@ -35,7 +38,7 @@ from eagle.models.pool_size import size_pool
 from eagle.models.target import Target
 from eagle.nn.linear import PackedLinear
 from eagle.nn.memory_checkpoint import MemoryCheckpoint
-from eagle.options import Precision, SamplingOptions, TargetOptions
+from eagle.options import HostOptions, Precision, SamplingOptions, TargetOptions
 from eagle.text.chat_templates import given_template
 from eagle.tree.auto.costs import Costs
 from eagle.utils.files import cache_folder
@@ -68,12 +71,13 @@ class Models:
         target: Target | None = None,
         only: Callable[[str], bool] | None = None,
         files: TargetFiles | None = None,
+        host: HostOptions | None = None,
     ) -> None:
         """Open the target that `options` name, unless a `target` or its `files` are given.
 
         `fallback_template` is the chat template to use if the model has none. Give `only` if the
         model's layers will run elsewhere. It takes a tensor's name, and says whether that tensor is
-        needed on this machine.
+        needed on this machine. If `host` names a server, that runs the layers.
         """
         find_device(options.device)  # A wrong device is refused before anything is downloaded.
         template = given_template(options.chat_template)
@@ -81,7 +85,7 @@ class Models:
         self.cores = Cores(options.threads)
 
         if target is None:
-            target = open_target(options, template, fallback_template, only, files)
+            target = open_target(options, template, fallback_template, only, files, host)
         self.target = target
         warn_of_unapplied(target.generation_config, target.name)
         self.placement = place(options, lambda: self.target.stored_dtype, is_tuned=target.is_tuned)
@@ -130,11 +134,30 @@ class Models:
         with stage(f"loading {self.target.name}"):
             return self.target.load(self.placement)
 
+    @property
+    def is_hosted(self) -> bool:
+        """Whether a server runs the target's layers."""
+        return isinstance(self.target, HostedTarget)
+
+    @cached_property
+    def host(self) -> Host | None:
+        """The server that runs the target's layers, if any. The first use contacts it."""
+        if not isinstance(self.target, HostedTarget):
+            return None
+        return Host(self.target, self.decoder, self.placement.dtype)
+
+    @cached_property
+    def server_writer(self) -> ServerWriter | None:
+        """What writes a hosted target's answers, in the place of an engine."""
+        if self.host is None:
+            return None
+        return ServerWriter(self.host.server, self.stops, self.target.vocab_size)
+
     @cached_property
     def graphs(self) -> Graphs | None:
         """The CUDA graphs that all the engines share, or None if they run without graphs."""
         capture = self.backend.new_graph_capture()
-        if capture is None:
+        if capture is None or self.is_hosted:
             return None
         # `is_probed` means that the target's decoder is chosen by testing the loaded model.
         # Only some of those decoders can be captured. For any other target, the back end has

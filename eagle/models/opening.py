@@ -1,7 +1,7 @@
 """Open a model's folder as the kind of target that it holds.
 
-Every kind but `FastTarget` needs transformers' modelling code, which takes over a second to import.
-So those kinds are imported only when a model needs them.
+Some kinds need transformers' modelling code, which takes over a second to import. So those
+kinds are imported only when a model needs them.
 """
 
 import logging
@@ -11,8 +11,10 @@ from pathlib import Path
 from eagle.errors import EagleError, Unsupported, require
 from eagle.models.fast_target import FastTarget
 from eagle.models.files import TargetFiles
+from eagle.models.hosted.target import HostedTarget, refuse_local_options
+from eagle.models.outer import OuterTarget, is_outer
 from eagle.models.stored import PromptOptions, StoredTarget
-from eagle.options import TargetOptions, json_object
+from eagle.options import HostOptions, TargetOptions, json_object
 
 _log = logging.getLogger(__name__)
 
@@ -23,15 +25,21 @@ def open_target(
     fallback_template: str | None = None,
     only: Callable[[str], bool] | None = None,
     files: TargetFiles | None = None,
+    host: HostOptions | None = None,
 ) -> StoredTarget:
     """Open the model in `files`, or else the one that `options` name, which may be downloaded.
 
     `template` replaces the model's chat template. `fallback_template` is used if the model has
     none. Give `only` if the model's layers will run elsewhere. A tensor then needs to be on this
-    machine only if `only(its name)` is true.
+    machine only if `only(its name)` is true. If `host` names a server, that runs the layers.
     """
     name = options.base_model_path
     implementation = options.wanted_backend
+    if host and host.server:
+        require(files is None, "a model object runs in this process, so it takes no `server`")
+        refuse_local_options(options)
+        prompt_options = PromptOptions(template, fallback_template)
+        return HostedTarget(_open_files(name, is_outer), prompt_options, host)
     if files is None:
         files = _open_files(name, only)
     processor_options = json_object(options.processor_kwargs, "processor_kwargs")
@@ -39,8 +47,6 @@ def open_target(
 
     target: StoredTarget
     if only:
-        from eagle.models.outer import OuterTarget
-
         target = OuterTarget(files, prompt_options)
     elif files.config.get("is_encoder_decoder"):
         from eagle.models.seq2seq_target import Seq2SeqTarget

@@ -1,7 +1,7 @@
 """A target of which this process holds only the embeddings, the last norm and the output layer.
 
-These are the model's outer tensors. A head can train with them alone, while a server or several
-ranks run the layers in between. Planning a training run needs no weights at all.
+These are the model's outer tensors. A head can train and draft with them alone, while a server or
+several ranks run the layers in between. Planning a training run needs no weights at all.
 """
 
 import re
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle.core.target import Cache, ForwardBatch, ForwardOutput
@@ -22,7 +21,6 @@ from eagle.models.placement import Placement
 from eagle.models.stored import PromptOptions, StoredTarget
 from eagle.models.target import GetDecoder
 from eagle.nn.architecture import config_digest
-from eagle.nn.checkpoint import weight_files
 
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 # A checkpoint may also hold an MTP head, or the encoders that read images and sound.
@@ -45,12 +43,14 @@ def is_outer(name: str) -> bool:
 class OuterTarget(StoredTarget):
     """A causal model whose layers are never loaded here, and whose files may be incomplete."""
 
+    advice_without_layers = "if a head's config leaves its taps open, give --taps"
+
     def __init__(self, files: TargetFiles, prompt_options: PromptOptions) -> None:
         require(not files.lora, f"{files.name} is an adapter; merge it into its base model first")
         super().__init__(files, describe_files(files), prompt_options)
         self.model = empty_model(files)  # transformers' modules, without any weights.
 
-        shard_exists = [shard.exists() for shard in weight_files(files.base)]
+        shard_exists = files.shards_on_disk()
         self.has_weights = any(shard_exists)
         # `is_whole` is true if the local files hold the whole model, including its layers.
         self.is_whole = (
@@ -64,7 +64,7 @@ class OuterTarget(StoredTarget):
 
     @property
     def weights_folder(self) -> Path | None:
-        return self.files.base if self.has_weights else None
+        return self.files.weights_folder if self.has_weights else None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -106,9 +106,20 @@ class OuterTarget(StoredTarget):
         if self.shape.logit_factor != 1:
             weight = weight.float() * self.shape.logit_factor
 
-        bias = None if layer.bias is None else self._read(layer, "bias")
         soft_cap = config_value(self.model.config.get_text_config(), "final_logit_softcapping")
-        return OutputLayer(weight, bias, soft_cap)
+        return OutputLayer(weight, self.output_bias(), soft_cap)
+
+    def output_bias(self) -> Tensor | None:
+        layer = self.model.get_output_embeddings()
+        return None if layer.bias is None else self._read(layer, "bias")
+
+    def features_of(self, states: Tensor) -> Tensor:
+        """Turn a server's hidden states [tokens, taps, hidden] into features [tokens, width].
+
+        vLLM gives the last state before the final norm, but a feature needs it after that norm.
+        """
+        last_state = self.last_norm(states[:, -1].float()).to(states.dtype)
+        return torch.cat([states[:, :-1].flatten(1), last_state], 1)
 
     @cached_property
     def last_norm(self) -> nn.Module:
@@ -157,7 +168,7 @@ class OuterTarget(StoredTarget):
 
 
 class _OuterDecoder(LoadedDecoder):
-    """A decoder with only what a head needs: the embeddings and the output layer, on the CPU."""
+    """A decoder with only what a head needs: the embeddings and the output layer."""
 
     # This is the most general kind of draft that the decoder can verify. "tree" rules out no
     # decoding method, so an attempt to decode reaches the error that says the layers are missing.
@@ -167,18 +178,22 @@ class _OuterDecoder(LoadedDecoder):
         super().__init__(target.name)
         self.device = placement.device
         self.vocab_size = target.vocab_size
-        self._name = target.name
-        self._dtype = placement.dtype
-        # An `OuterTarget` reads these tensors from its files, so it never calls `get_decoder`.
+        self._target = target
+        self._placement = placement
+        # An `OuterTarget` reads its tensors from its files, so it never calls `get_decoder`.
         self._embeddings = target.embeddings(get_decoder=lambda: self)
-        self._output_weight = target.output_layer(get_decoder=lambda: self).weight
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._embeddings[tokens.cpu()].to(self.device, self._dtype)
+        return self._embeddings[tokens.cpu()].to(self.device, self._placement.dtype)
 
     def logits(self, features: Tensor) -> Tensor:
-        hidden_size = self._output_weight.shape[1]
-        return F.linear(features[..., -hidden_size:], self._output_weight.to(features))
+        return self._output_layer(features[..., -self._target.hidden_size :])
+
+    @cached_property
+    def _output_layer(self) -> nn.Module:
+        """The output layer on the device. A head that has its own never causes it to be read."""
+        weight = self._target.output_layer(get_decoder=lambda: self).weight
+        return self._placement.pack(weight.to(self.device), bias=None)
 
     def new_cache(self, rows: int, tokens: int = 0) -> Cache:
         raise self._missing_layers()
@@ -188,6 +203,6 @@ class _OuterDecoder(LoadedDecoder):
 
     def _missing_layers(self) -> EagleError:
         return EagleError(
-            f"this step must run {self._name}, whose layers are not loaded here; if a "
-            "head's config leaves its taps open, give --taps"
+            f"this step must run {self._target.name}, whose layers are not loaded here; "
+            f"{self._target.advice_without_layers}"
         )

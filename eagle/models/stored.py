@@ -93,8 +93,13 @@ class StoredTarget(Target):
 
     @cached_property
     def identity(self) -> dict[str, str]:
+        return {"target_weights": self.files.digest(), **self._settings_identity}
+
+    @property
+    def _settings_identity(self) -> dict[str, str]:
+        """Hashes of the config and of the tokenizer."""
         config = self.files.config | {"eos_token_id": sorted(self.eos_token_ids)}
-        identity = {"target_weights": self.files.digest(), "target_config": config_digest(config)}
+        identity = {"target_config": config_digest(config)}
         if self.has_tokenizer:
             identity["tokenizer_or_chat_template"] = self.chat.digest
         return identity

@@ -1,8 +1,9 @@
 """The options that the commands and the Python API share.
 
-Options are frozen dataclasses in three groups: the target model, the drafter with its tree, and the
-sampling. Each field is a flag of the commands and a keyword of the Python API, and the docstring
-below the field is its help. A class checks its values when it is constructed.
+Options are frozen dataclasses in groups: the target model, any server that runs it, the drafter
+with its tree, and the sampling. Each field is a flag of the commands and a keyword of the Python
+API, and the docstring below the field is its help. A class checks its values when it is
+constructed.
 
 Nothing here imports torch, so `--help` and errors about options appear quickly.
 """
@@ -23,6 +24,8 @@ from eagle.options.sampling import FROM_THE_CHECKPOINT as FROM_THE_CHECKPOINT
 from eagle.options.sampling import InteractiveSamplingOptions as InteractiveSamplingOptions
 from eagle.options.sampling import SamplingOptions as SamplingOptions
 from eagle.options.sampling import SamplingParams as SamplingParams
+from eagle.options.server import HostOptions as HostOptions
+from eagle.options.server import ServerOptions as ServerOptions
 from eagle.options.target import DEFAULT_TARGET as DEFAULT_TARGET
 from eagle.options.target import Backend as Backend
 from eagle.options.target import CacheDType as CacheDType

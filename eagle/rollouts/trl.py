@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from eagle.api.keywords import TARGET_OPTION_NAMES, DecodingOptions
-from eagle.api.model import Model, method_of, open_with_defaults
+from eagle.api.model import Model, method_of
+from eagle.api.opening import open_with_defaults
 from eagle.backends.devices import hardware_of
 from eagle.builder.method import Method
 from eagle.conversations.image_parts import with_standard_images

@@ -15,6 +15,7 @@ from eagle.errors import require
 from eagle.options import (
     MAX_LEVELS,
     SamplingOptions,
+    ServerOptions,
     TargetOptions,
     check_range,
     template_variables,
@@ -221,31 +222,6 @@ class DataOptions:
     that case the default is the system's temporary folder."""
     feature_dtype: FeatureType = "float16"
     """The type in which cached features are stored."""
-
-
-@dataclass(frozen=True)
-class ServerOptions:
-    """A server that runs the target."""
-
-    server: Annotated[str | None, arg(metavar="URL")] = None
-    """The address of the server. `eagle distill` works with any OpenAI-compatible server, and
-    --features server needs vLLM."""
-    server_model: str | None = None
-    """The model to ask for, if the server has several."""
-    api_key: str | None = field(default=None, repr=False)
-    """The server's API key. Without this option, the key is read from the environment, where each
-    key is meant for one server only. EAGLE_API_KEY is sent to EAGLE_BASE_URL, or by default to a
-    server on this machine. OPENAI_API_KEY is sent to OPENAI_BASE_URL, or by default to OpenAI."""
-    server_timeout: float | None = None
-    """The number of seconds to wait for one reply. The default is 120 for features, and 3600 for
-    answers."""
-    server_retries: int = 6
-    """How many times a failed request is tried again. The pause between tries doubles from half a
-    second up to a minute, and is longer if the server asks for that."""
-
-    def __post_init__(self) -> None:
-        check_range(self, "server_retries", low=0)
-        check_range(self, "server_timeout", low=0.001, high=10**6)
 
 
 @dataclass(frozen=True)

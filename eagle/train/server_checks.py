@@ -6,30 +6,25 @@ would give a useless head.
 """
 
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 import torch
-from pydantic import RootModel
 from torch import Tensor
 
 from eagle.backends.devices import hardware_of
-from eagle.errors import ServerError
+from eagle.core.tensors import FEATURE_TOLERANCE, relative_errors
+from eagle.models.hosted.checks import MIN_AGREEMENT, count_best_tokens
 from eagle.models.outer import OuterTarget
+from eagle.remote.vllm import TAPS_SETTING
 from eagle.train.checks.findings import Finding
 from eagle.train.checks.numbers import PROBE_TOKENS
-from eagle.train.client import Fault
 from eagle.train.data.corpus import Sample
-from eagle.train.data.features import FEATURE_TOLERANCE, relative_errors
-from eagle.train.data.served_features import TAPS_SETTING, ServedFeatures
+from eagle.train.data.served_features import ServedFeatures
 from eagle.train.setup import Setup
 from eagle.train.teacher import Teacher
 from eagle.utils.progress import stage
 
 _NUM_PREFIXES = 8  # The server's greedy token is compared after this many prefixes of one text.
-# A token counts as the best one if its logit is within this many standard deviations of the best.
-_TIE_MARGIN = 0.1
-# Not every token must agree, because the server may apply a checkpoint's repetition penalty.
-_MIN_AGREEMENT = 0.75
 
 _CPU = torch.device("cpu")
 
@@ -40,18 +35,18 @@ def check_server(setup: Setup, *, compares: bool = True) -> Iterator[Finding]:
     Every rank must run this in order to connect. The checks run only if `compares` is set, and one
     rank is enough for them.
     """
-    server = setup.features
-    if not isinstance(server, ServedFeatures):
+    source = setup.features
+    if not isinstance(source, ServedFeatures):
         return
     probe = setup.training[0].truncated(PROBE_TOKENS)
-    with stage(f"contacting {server.client.url}"):
-        features = server.probe(probe).features
+    with stage(f"contacting {source.server.url}"):
+        features = source.probe(probe).features
     if compares:
-        yield _check_model(setup, server, probe)
-        yield _check_taps(cast(OuterTarget, setup.target), server, probe, features)
+        yield _check_model(setup, source, probe)
+        yield _check_taps(cast(OuterTarget, setup.target), source, probe, features)
 
 
-def _check_model(setup: Setup, server: ServedFeatures, probe: Sample) -> Finding:
+def _check_model(setup: Setup, source: ServedFeatures, probe: Sample) -> Finding:
     """Check that the server runs our target, by predicting the server's greedy tokens.
 
     Our copy of the target's final norm and output layer is applied to the server's last tap. The
@@ -59,54 +54,50 @@ def _check_model(setup: Setup, server: ServedFeatures, probe: Sample) -> Finding
     """
     stride = max(1, len(probe.tokens) // _NUM_PREFIXES)
     prefix_lengths = range(len(probe.tokens), 0, -stride)[:_NUM_PREFIXES]
-    replies = [server.fetch(probe.truncated(length)) for length in prefix_lengths]
+    replies = [source.fetch(probe.truncated(length)) for length in prefix_lengths]
     replies = [reply for reply in replies if reply.greedy_token is not None]
     if not replies:
         return Finding("server", "warn", "it gives no token_ids, so its model was not compared")
 
     teacher = Teacher.of(setup.models).to(torch.float32)
-    vocab_size, hidden_size = teacher.weight.shape
+    hidden_size = teacher.weight.shape[1]
     last_states = torch.stack([reply.features[-1, -hidden_size:] for reply in replies])
-    logits = teacher(last_states.float())
-
-    # Another model may have a larger vocabulary, so its ids are clamped to ours.
-    served_tokens = torch.tensor([reply.greedy_token for reply in replies]).clamp(0, vocab_size - 1)
-    served_logits = logits.gather(1, served_tokens[:, None])[:, 0]
-    gaps_to_best = (logits.amax(1) - served_logits) / logits.std(1)
-    num_agreeing = int((gaps_to_best <= _TIE_MARGIN).sum())
+    served_tokens = [cast(int, reply.greedy_token) for reply in replies]
+    num_agreeing = count_best_tokens(teacher(last_states.float()), served_tokens)
 
     detail = (
         f"its last tap gives {num_agreeing} of its {len(replies)} greedy tokens with our output "
         "layer"
     )
-    if num_agreeing >= _MIN_AGREEMENT * len(replies):
+    if num_agreeing >= MIN_AGREEMENT * len(replies):
         return Finding("server", "ok", detail)
-    cause = f"it does not run {setup.target.name}, or its last tap is not {server.layers[-1]}"
+    cause = f"it does not run {setup.target.name}, or its last tap is not {source.layers[-1]}"
     return Finding("server", "FAIL", f"{detail}; {cause}")
 
 
 def _check_taps(
-    target: OuterTarget, server: ServedFeatures, probe: Sample, features: Tensor
+    target: OuterTarget, source: ServedFeatures, probe: Sample, features: Tensor
 ) -> Finding:
     """Check that the server returns the hidden states of the layers that training needs.
 
     If the target can run here, the server's states are compared with the target's. Otherwise the
     server is asked for its config.
     """
-    fix = f"serve {target.name} with {TAPS_SETTING} {server.layers}"
+    fix = f"serve {target.name} with {TAPS_SETTING} {source.layers}"
+    taps: list[int] | None
     if _can_run_here(target):
-        taps, error = _nearest_layers(target, probe, features.chunk(len(server.layers), 1))
+        taps, error = _nearest_layers(target, probe, features.chunk(len(source.layers), 1))
         if error > FEATURE_TOLERANCE:
             return Finding("taps", "FAIL", f"the server's states are {error:.0%} off ours; {fix}")
         evidence = f"the server's states are within {error:.1e} of transformers'"
     else:
-        taps = _stated_taps(server)
+        taps = source.server.stated_taps()
         if not taps:
             cause = "the target's layers cannot run here, and the server does not state its config"
             return Finding("taps", "warn", f"only their number was checked, because {cause}; {fix}")
         evidence = f"the server says that its taps are {taps}"
 
-    if taps == server.layers:
+    if taps == source.layers:
         return Finding("taps", "ok", evidence)
     return Finding("taps", "FAIL", f"the server's taps are {taps}; {fix}")
 
@@ -137,22 +128,3 @@ def _nearest_layers(
     ]
     errors = torch.stack(errors_by_tap)  # [taps, layers]
     return errors.argmin(1).tolist(), float(errors.amin(1).max())
-
-
-def _stated_taps(server: ServedFeatures) -> Any:
-    """Return the taps in the server's config, which vLLM shows only in its development mode."""
-    try:
-        config = server.client.call("/server_info?config_format=json", RootModel[Any]).root
-    except (ServerError, Fault):
-        return None
-
-    # The setting is searched for at any depth of the config.
-    unvisited = [config]
-    while unvisited:
-        section = unvisited.pop()
-        if not isinstance(section, dict):
-            continue
-        if section.get(TAPS_SETTING):
-            return section[TAPS_SETTING]
-        unvisited.extend(section.values())
-    return None

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from eagle.core.tensors import relative_errors
 from eagle.nn.hub import locate
 from eagle.options import DEFAULT_TARGET
 from eagle.train import train
-from eagle.train.data.features import relative_errors
 from eagle.train.options import TrainOptions
 from eagle.train.setup import Setup
 from eagle.utils.option_files import make_options

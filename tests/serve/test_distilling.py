@@ -26,7 +26,7 @@ main(sys.argv[1:])
 
 @pytest.fixture(autouse=True)
 def _prompts(monkeypatch):
-    monkeypatch.setattr("eagle.train.client.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("eagle.remote.client.FIRST_PAUSE", 0.001)
     rows = [conversation(f"t{n % 96} t{n // 96}", "old", "t3", "old") for n in range(150)]
     write_lines("prompts.jsonl", [*rows[:5], conversation("t1 " * 300), *rows[5:]])
 

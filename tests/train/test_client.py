@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from pydantic import RootModel
 
 from eagle.errors import EagleError, ServerError
-from eagle.train import client as client_module
-from eagle.train.client import Client, Fault
-from eagle.train.options import ServerOptions
-from eagle.train.server_keys import key_for, origin_of
+from eagle.options import ServerOptions
+from eagle.remote import client as client_module
+from eagle.remote.client import Client, Fault
+from eagle.remote.keys import key_for, origin_of
 from tests.train.stand_ins import StandIn
 
 KEYS = {"OPENAI_API_KEY": "openai", "EAGLE_API_KEY": "eagle"}

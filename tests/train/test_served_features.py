@@ -21,7 +21,7 @@ WHOLE = ["--base-model-path", TOY / "target"]
 
 @pytest.fixture
 def vllm(data, monkeypatch):
-    monkeypatch.setattr("eagle.train.client.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("eagle.remote.client.FIRST_PAUSE", 0.001)
     with Vllm(TOY / "target", "shared", TAPS) as server:
         server.flags = [*TRAIN, "--features", "server", "--server", server.url + "/v1/"]
         server.flags += ["--feature-dir", "shared", "--output-dir", "head"]

@@ -48,6 +48,7 @@ _Seconds = Annotated[float, Field(ge=0, lt=1e9)]
 # This is a cost, as a multiple of the time of one plain decoding step. It is derived from noisy
 # timings, so a negative value is allowed.
 _CostInSteps = Annotated[float, Field(gt=-1e9, lt=1e9)]
+_FiniteFloat = Annotated[float, Field(allow_inf_nan=False)]
 _NonNegativeFloat = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -311,7 +312,7 @@ class Replay(BaseModel):
     """The origin of a replayed line, whose rounds were worked out from a finished answer."""
 
     source: str
-    """The answer file that was replayed."""
+    """The answer file that was replayed, or a description of the server that wrote the text."""
     answer_id: Any = None
     """The `answer_id` of the original line in `source`."""
     source_dtype: str | None = None
@@ -319,6 +320,8 @@ class Replay(BaseModel):
     """Whether the accept lengths may differ from a live run's. That happens if a drafter reads the
     target's logits at rejected nodes, which a replay does not compute."""
     costs: RoundCosts | None = None
+    server_sketch: list[list[_FiniteFloat]] | None = None
+    """A few of the hidden states of the server that gave the features, which identify its model."""
 
 
 class RunRecord(BaseModel):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from tyro.conf import FlagCreatePairsOff
 
 from eagle.evaluation.questions.reader import QuestionOptions
-from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range
+from eagle.options import DraftOptions, HostOptions, SamplingOptions, TargetOptions, check_range
 
 DOCTOR_SAMPLING = SamplingOptions(max_new_tokens=96)
 
@@ -31,6 +31,7 @@ class DoctorOptions:
     """Print the report as one JSON object."""
     questions: QuestionOptions = field(default_factory=QuestionOptions)
     target: TargetOptions = field(default_factory=TargetOptions)
+    host: HostOptions = field(default_factory=HostOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
     sampling: SamplingOptions = DOCTOR_SAMPLING
 

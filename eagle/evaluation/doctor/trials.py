@@ -17,19 +17,22 @@ from eagle.builder.method import Method
 from eagle.core.records import Generation
 from eagle.drafters.head import HeadLoader
 from eagle.engine.conversations import Asker, run_conversations
-from eagle.errors import EagleError, require
+from eagle.errors import EagleError, ServerError, require
 from eagle.evaluation.answers.turns import turn_of
 from eagle.evaluation.doctor.options import DoctorOptions
 from eagle.evaluation.doctor.suspects import Change
 from eagle.evaluation.questions.reader import read_questions
 from eagle.evaluation.replay.features import Features
+from eagle.evaluation.replay.options import for_a_servers_text
 from eagle.evaluation.replay.recording import Recording
 from eagle.evaluation.replay.rounds import features_for, replay_turns
 from eagle.evaluation.run.answering import turn_seed
 from eagle.evaluation.run.options import system_message
 from eagle.models.answer_reading import answer_text
+from eagle.models.hosted.answers import check_sampling
 from eagle.models.loaded import Models
 from eagle.models.opening import open_target
+from eagle.models.outer import is_outer
 from eagle.options import DraftOptions, flag, json_object, template_variables
 from eagle.text.chat import Chat
 from eagle.text.chat_templates import given_template
@@ -65,7 +68,12 @@ class Trials:
         self._models = models
         self._options = options
         self._sampling = replace(options.sampling, accept="exact")  # A replay needs this rule.
-        self._method = self._replayable_method(options.draft)
+        draft = options.draft
+        if models.is_hosted:
+            draft = for_a_servers_text(draft, self._sampling)
+        self._method = self._replayable_method(draft)
+        if models.is_hosted:
+            check_sampling(self._method.sampling, self._method.processors)
 
         (loader,) = self._method.loaders
         assert isinstance(loader, HeadLoader)
@@ -90,9 +98,7 @@ class Trials:
         recordings = self._record_answers(no_change)
         self.longest_text = max(len(recording.text) for recording in recordings)
 
-        # If the head has taps, every layer is kept, so that a trial can try any other taps.
-        layers = range(models.target.shape.layers) if self.taps else ()
-        self._features = Features(models, recordings, layers)
+        self._features = Features(models, recordings, self._layers_to_keep())
         replayed = replay_turns(self._method, self._features, traces=True)
         self.original = Trial(replayed.generations, flags=[])
 
@@ -105,10 +111,21 @@ class Trials:
             if change.keys() & _PROMPT_OPTIONS:
                 return self._try_other_prompts(change)
             return self._try_other_head(change)
+        except ServerError:
+            raise
         except EagleError:
             return None
         finally:
             logger.setLevel(previous_level)
+
+    def _layers_to_keep(self) -> Sequence[int]:
+        """Return every layer that can be had, if the head has taps that a trial may change."""
+        host = self._models.host
+        if not self.taps:
+            return ()
+        if host is None:
+            return range(self._models.target.shape.layers)
+        return [*self.taps, *(host.taps or ())]
 
     def _try_other_head(self, change: Change) -> Trial:
         """Replay the original answers with a change to the head's config, taps or window."""
@@ -209,7 +226,8 @@ class Trials:
         if "chat_template" not in change:
             return self._models.target.chat
         template = given_template(Path(change["chat_template"]))
-        return open_target(self._models.options, template).chat
+        only = is_outer if self._models.is_hosted else None
+        return open_target(self._models.options, template, only=only).chat
 
     def _prompt(
         self, chat: Chat, change: Change, question_index: int, earlier_answers: Sequence[str]
@@ -243,8 +261,11 @@ class Trials:
                 answers[index].append(answer)
 
         conversations = (converse(index) for index in answers)
-        for _ in run_conversations(plain.new_engine(_BATCH_SIZE), conversations, _BATCH_SIZE):
-            pass
+        if self._models.server_writer:
+            self._models.server_writer.run_conversations(conversations)
+        else:
+            for _ in run_conversations(plain.new_engine(_BATCH_SIZE), conversations, _BATCH_SIZE):
+                pass
         return [
             Recording(answer.request, turn_of(answer, levels=0))
             for question_answers in answers.values()

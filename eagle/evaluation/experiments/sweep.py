@@ -17,8 +17,9 @@ from eagle.errors import EagleError, UnsoundPair, require
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.peers.hf_generate import AssistedRun
 from eagle.evaluation.questions.reader import Question
-from eagle.evaluation.replay.options import REPLAY_BATCH_SIZE
-from eagle.evaluation.replay.rounds import check_rule
+from eagle.evaluation.replay.hosted_run import HostedRun
+from eagle.evaluation.replay.options import REPLAY_BATCH_SIZE, for_a_servers_text
+from eagle.evaluation.replay.rounds import check_rule, features_for
 from eagle.evaluation.replay.runner import ReplayedRun, replay
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.report.grid import grid_runs
@@ -74,6 +75,8 @@ class Sweep:
         options = replace(
             options, sampling=models.sampling_to_resume(options.sampling, *existing_files)
         )
+        if models.is_hosted:  # A server decodes plainly, so every method must be replayed.
+            options = replace(options, replay=True)
         self._options = options
         self._models = models
         self._common_values = Setting(options.draft, options.sampling).values()
@@ -100,6 +103,10 @@ class Sweep:
         """
         ranks = ranks or Ranks()
         live_runs = [run for run in self.runs if not isinstance(run, ReplayedRun)]
+        replayed_methods = [run.method for run in self.runs if isinstance(run, ReplayedRun)]
+        if replayed_methods and self._models.is_hosted:
+            require(ranks.count == 1, "--server runs the target, so start only one process")
+            features_for(replayed_methods, recordings=[])  # This checks the server's taps early.
         for _ in evaluate(live_runs, questions, ranks):  # Iterating writes the answer files.
             pass
         if ranks.rank != 0:
@@ -150,10 +157,16 @@ class Sweep:
         # `Method` might raise `UnsoundPair` for the same cell, which would only skip the cell.
         if self._options.replay:
             check_rule(setting.sampling)
-        method = Method(self._models, setting.draft, setting.sampling)
+        draft = setting.draft
+        base_class = Run
+        if self._models.is_hosted:
+            draft = for_a_servers_text(draft, setting.sampling)
+            base_class = HostedRun
+        method = Method(self._models, draft, setting.sampling)
 
         plain = setting.baseline()
-        base_path = self._add_run(Run, Method(self._models, plain.draft, plain.sampling), plain)
+        plain_method = Method(self._models, plain.draft, plain.sampling)
+        base_path = self._add_run(base_class, plain_method, plain)
         if method.policy:  # A method without a tree policy is plain decoding, which was just added.
             run_class = ReplayedRun if self._options.replay else Run
             path = self._add_run(run_class, method, setting)
@@ -194,7 +207,9 @@ class Sweep:
         )
         if isinstance(run, AssistedRun):
             run = replace(run, loaded_models=self._transformers_models)
-        if isinstance(run, ReplayedRun):
+        if isinstance(run, ReplayedRun) and self._models.host:
+            run = replace(run, server_model=self._models.host.server.model)
+        elif isinstance(run, ReplayedRun):
             run = replace(run, predicts=True)  # A replay has no times, so its speedup is predicted.
 
         for earlier_run in self.runs:

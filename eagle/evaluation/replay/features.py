@@ -9,16 +9,19 @@ from torch import Tensor
 
 from eagle.core.records import Request
 from eagle.core.target import EncodedInputs, encoded_inputs_of, prefill_text
+from eagle.errors import require
 from eagle.evaluation.replay.recording import Recording
+from eagle.models.hosted.answers import changes_logits
+from eagle.models.hosted.host import Host
 from eagle.models.loaded import Models
 
 
 class Features:
     """The target's features (its hidden states) at the tokens of some recorded turns.
 
-    The constructor runs the target. `taps` lists the target's layers whose inputs are kept. Several
-    drafters can share the same features, as long as `taps` includes every layer that any of them
-    reads.
+    The constructor runs the target, or asks its server. `taps` lists the target's layers whose
+    inputs are kept. Several drafters can share the same features, as long as `taps` includes every
+    layer that any of them reads.
     """
 
     @torch.inference_mode()
@@ -38,8 +41,31 @@ class Features:
         self.keys_and_values: list[Tensor] = []
         """The target's attention keys and values for each turn, if they are wanted."""
 
+        if models.host:
+            require(
+                not wants_keys_and_values,
+                "this drafter reads the target's keys and values, which a --server does not give",
+            )
+            self._fetch(models, models.host)
+        else:
+            self._compute(models, wants_keys_and_values)
+
+    def _fetch(self, models: Models, host: Host) -> None:
+        require(
+            not any(request.images for request, _ in self.recordings),
+            "a --server cannot be sent images; replay this file with the target loaded here",
+        )
+        texts = [recording.text[:-1] for recording in self.recordings]
+        self._features = host.features(texts, self._taps)
+        for (request, turn), features in zip(self.recordings, self._features, strict=True):
+            sampling = request.sampling
+            processors = models.processors(getattr(sampling, "generation_config", "auto"))
+            if sampling.temperature == 0 and not changes_logits(sampling, processors):
+                host.require_greedy_answer(turn.token_ids, features)
+
+    def _compute(self, models: Models, wants_keys_and_values: bool) -> None:
         decoder = models.decoder
-        for request, turn in recordings:
+        for request, turn in self.recordings:
             with models.lock:
                 # This list has one item if the request has audio or a source text, and else none.
                 inputs = encoded_inputs_of(decoder, request.token_prompt)
@@ -67,6 +93,7 @@ class Features:
         """
         if list(taps) == self._taps:
             return self._features
+        require(set(taps) <= set(self._taps), f"only the layers {self._taps} have been kept")
 
         # A token's features are equally wide blocks, concatenated: one for each layer in
         # `self._taps`, and then one for the last hidden state.

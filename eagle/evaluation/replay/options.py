@@ -1,6 +1,6 @@
 """The options of `eagle replay`, `eagle tune` and `eagle oracle`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +11,7 @@ from eagle.options import (
     MAX_NODES,
     MAX_WIDTH,
     DraftOptions,
+    HostOptions,
     QuantizeDrafter,
     SamplingOptions,
     TargetOptions,
@@ -19,6 +20,16 @@ from eagle.options import (
 from eagle.registry import PartName
 
 REPLAY_BATCH_SIZE = 16  # By default, this many turns are replayed as one batch.
+
+
+def for_a_servers_text(draft: DraftOptions, sampling: SamplingOptions) -> DraftOptions:
+    """Return `draft` with --greedy-draft if the text is sampled.
+
+    A drafter usually samples with the target's own noise. A server's noise is not known here, so
+    the likeliest tokens are the best guesses at its text.
+    """
+    is_needed = sampling.temperature > 0 and draft.drafter != "none"
+    return replace(draft, greedy_draft=True) if is_needed else draft
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,7 @@ class ReplayOptions:
     trace_trees: bool = False
     """Also log each round's tree, so that `eagle report` can draw it."""
     target: TargetOptions = field(default_factory=TargetOptions)
+    host: HostOptions = field(default_factory=HostOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
 
@@ -103,6 +115,7 @@ class TuneOptions:
     json: FlagCreatePairsOff[bool] = False
     """Print the report as one JSON object."""
     target: TargetOptions = field(default_factory=TargetOptions)
+    host: HostOptions = field(default_factory=HostOptions)
     draft: DrafterOptions = field(default_factory=DrafterOptions)
 
     def __post_init__(self) -> None:
@@ -136,6 +149,7 @@ class OracleOptions:
     json: FlagCreatePairsOff[bool] = False
     """Print the report as one JSON object."""
     target: TargetOptions = field(default_factory=TargetOptions)
+    host: HostOptions = field(default_factory=HostOptions)
     draft: DrafterOptions = field(default_factory=DrafterOptions)
 
     def __post_init__(self) -> None:

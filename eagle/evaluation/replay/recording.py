@@ -2,28 +2,31 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from eagle.conversations.script import Script
 from eagle.core.records import Request
 from eagle.errors import require, some_of
+from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Turn
 from eagle.evaluation.questions.reader import Question
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.answering import turn_seed
 from eagle.models.loaded import Models
 from eagle.models.opening import open_target
-from eagle.options import TargetOptions
+from eagle.options import HostOptions, TargetOptions
 from eagle.text.chat import Chat
 from eagle.text.chat_templates import given_template
 from eagle.text.token_prompt import TokenPrompt
 
 # A batch ends once it has this many tokens, which limits the memory that its features take.
-_MAX_BATCH_TOKENS = 2**15
+MAX_BATCH_TOKENS = 2**15
 # An answer file identifies its target under these keys. Error messages use the plainer word.
 _WORDS_FOR_KEYS = {
     "target_fingerprint": "weights",
     "target_weights": "weights",
+    "target_outer_weights": "weights",
     "target_config": "config",
 }
 
@@ -50,13 +53,13 @@ class RecordedLine:
     """The turns of the first choice, then the turns of the second choice, and so on."""
 
 
-def models_for(source: Source, options: TargetOptions) -> Models:
+def models_for(source: Source, options: TargetOptions, host: HostOptions) -> Models:
     """Open the target with the chat template that the file records, unless the options name one."""
     if options.chat_template:
         template = given_template(options.chat_template)
     else:
         template = source.options.get("chat_template")
-    return Models(options, target=open_target(options, template))
+    return Models(options, target=open_target(options, template, host=host))
 
 
 def check_target(source: Source, models: Models) -> None:
@@ -73,7 +76,7 @@ def check_target(source: Source, models: Models) -> None:
     differences = {
         _WORDS_FOR_KEYS.get(key, key.replace("_", " "))
         for key, value in identity.items()
-        if key in source.options and source.options[key] != value
+        if key in source.options and _differ(key, source.options[key], value)
     }
     require(
         not differences,
@@ -81,6 +84,23 @@ def check_target(source: Source, models: Models) -> None:
         f"differ in {some_of(differences)}; a replay needs the file's own target, "
         f"{source.options.get('base_model_path')}",
     )
+    if models.host:
+        models.host.require_model_of(source.path, source.server_sketch, with_taps=False)
+
+
+def _differ(key: str, stored: object, current: object) -> bool:
+    # A hosted target has an empty fingerprint if only some of its weights are on this machine.
+    is_unknown = key == "target_fingerprint" and "" in (stored, current)
+    return stored != current and not is_unknown
+
+
+def require_same_server(models: Models, path: Path) -> None:
+    """Refuse to add to the answer file at `path` from a server with another model or other taps."""
+    if models.host is None or not path.exists():
+        return
+    first_line = next(iter(AnswerReader(path)), None)
+    if first_line and first_line.replay:
+        models.host.require_model_of(path, first_line.replay.server_sketch, with_taps=True)
 
 
 def rebuild_requests(
@@ -117,7 +137,7 @@ def in_batches(lines: Iterable[RecordedLine], batch_size: int) -> Iterator[list[
         batch.append(line)
         recordings = recordings_of(batch)
         num_tokens = sum(len(recording.text) for recording in recordings)
-        if len(recordings) >= batch_size or num_tokens >= _MAX_BATCH_TOKENS:
+        if len(recordings) >= batch_size or num_tokens >= MAX_BATCH_TOKENS:
             yield batch
             batch = []
     if batch:

@@ -23,6 +23,7 @@ from eagle.evaluation.replay.recording import (
     in_batches,
     rebuild_requests,
     recordings_of,
+    require_same_server,
 )
 from eagle.evaluation.replay.rounds import check_method, check_rule, features_for, replay_turns
 from eagle.evaluation.replay.source import Source
@@ -44,16 +45,25 @@ class ReplayedRun(Run):
 
     predicts: bool = False
     """Whether the method's costs are measured and stored, so that a speedup can be predicted."""
+    server_model: str | None = None
+    """The name of the server's model, if a server wrote the text."""
 
     def __post_init__(self) -> None:
         check_method(self.method)
+        require(
+            not (self.predicts and self.method.models.is_hosted),
+            "--predict times the target on this machine, so it cannot be used with --server",
+        )
 
     @cached_property
     def file(self) -> AnswerFile:
         return replace(super().file, is_replayed=True)
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"replayed": True, "predicted": self.predicts}
+        settings = super().settings() | {"replayed": True, "predicted": self.predicts}
+        if self.server_model:
+            settings["server_model"] = self.server_model
+        return settings
 
 
 def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summary:
@@ -64,7 +74,7 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
     check_rule(options.sampling)
     check_target(source, models)
 
-    method = Method(models, options.draft, options.sampling)
+    method = Method(models, source.draft_options(options.draft), options.sampling)
     # `published` holds a paper's results, but only in a live run of that paper's preset.
     labels = {"bench_name": source.bench_name, "published": None}
     run = ReplayedRun(
@@ -76,6 +86,7 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
         trace_trees=options.trace_trees,
         labels=labels,
         predicts=options.predict,
+        server_model=source.server_model,
     )
     replay([run], source, options.batch_size)
     return stats(path)
@@ -127,6 +138,7 @@ class _Output:
 
         source.check_output(run.path, run.path_option)
         answered_ids = set(run.file.resume(source.questions))
+        require_same_server(run.method.models, run.path)
         source_ids = {str(question.question_id) for question in source.questions}
         self.missing_ids = source_ids - answered_ids
         # If the source file has fewer answers than were planned, the output records the same
@@ -147,6 +159,7 @@ class _Output:
             return 0
 
         run = self._run
+        host = run.method.models.host
         if run.predicts and self._costs is None and features.recordings:
             self._costs = measure_costs(run.method, features.typical_requests(_NUM_TIMED_PROMPTS))
         replayed = replay_turns(run.method, features, traces=run.trace_trees)
@@ -164,6 +177,7 @@ class _Output:
                 source_dtype=self._source.options.get("dtype"),
                 approximate=replayed.approximate,
                 costs=self._costs,
+                server_sketch=host.sketch if host else None,
             )
             about_run = run.labels | environment_record
             about_run |= {"planned": self._num_planned_answers, "replay": origin.model_dump()}

@@ -10,9 +10,16 @@ from eagle.errors import require, some_of
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.reader import Question
-from eagle.evaluation.replay.options import DrafterOptions
+from eagle.evaluation.replay.options import DrafterOptions, for_a_servers_text
 from eagle.migrations import with_cache_flag
-from eagle.options import SamplingOptions, SamplingParams, TargetOptions, drafter_names, flag
+from eagle.options import (
+    DraftOptions,
+    SamplingOptions,
+    SamplingParams,
+    TargetOptions,
+    drafter_names,
+    flag,
+)
 from eagle.registry import REGISTRY
 from eagle.utils.option_files import make_options
 from eagle.utils.progress import stage
@@ -63,6 +70,9 @@ class Source:
         self.bench_name = reader.first.bench_name
         self.is_served = reader.first.is_served
         self.sampling = self.sampling_with({})
+        self.server_model: str | None = self.options.get("server_model")
+        """The name of the server's model, if a server wrote the text."""
+        self.server_sketch = reader.first.replay.server_sketch if reader.first.replay else None
 
         # `planned` is the number of answers that the file should have. `truncation` is a warning if
         # the file has fewer, and otherwise None.
@@ -119,6 +129,10 @@ class Source:
         stored = {**self.options, **overrides}
         values = {name: stored[name] for name in _SAMPLING_OPTIONS if name in stored}
         return make_options(SamplingOptions, values, source=self.path)
+
+    def draft_options(self, draft: DraftOptions) -> DraftOptions:
+        """Return `draft`, changed if necessary to suit the way in which the text was sampled."""
+        return for_a_servers_text(draft, self.sampling) if self.server_model else draft
 
     def check_sampling(self, requested: SamplingOptions) -> None:
         """Refuse sampling options that differ from the file's. They would change the text."""

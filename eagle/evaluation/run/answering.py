@@ -45,14 +45,18 @@ def answer_all(
     """Answer every turn of the dialogues, `batch_size` at a time, and store the answers in them.
 
     `on_step` is called after every step of the engine. With `traces`, each round's tree is kept.
+    A hosted target's server decodes plainly, whatever the method is.
     """
-    engine = method.new_engine(batch_size, traces=traces, scores=True, records_failures=True)
     # Each dialogue has its own cache salt. A turn therefore reuses only the cache of its own
     # earlier turns, and its time does not depend on which other questions were asked.
     conversations = (
         _converse(method, dialogue, cache_salt=str(index))
         for index, dialogue in enumerate(dialogues)
     )
+    if method.models.server_writer:
+        method.models.server_writer.run_conversations(conversations)
+        return
+    engine = method.new_engine(batch_size, traces=traces, scores=True, records_failures=True)
     for _ in run_conversations(engine, conversations, batch_size):
         on_step()
 

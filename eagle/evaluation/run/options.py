@@ -10,7 +10,14 @@ from tyro.conf import FlagCreatePairsOff
 from eagle.errors import require
 from eagle.evaluation.answers.schema import Published
 from eagle.evaluation.questions.reader import QuestionOptions
-from eagle.options import DraftOptions, SamplingOptions, TargetOptions, check_range, flag
+from eagle.options import (
+    DraftOptions,
+    HostOptions,
+    SamplingOptions,
+    TargetOptions,
+    check_range,
+    flag,
+)
 from eagle.utils.option_files import make_options, read_toml
 from eagle.utils.records import validate
 
@@ -65,6 +72,7 @@ class RunOptions:
     """Also log each round's tree, so that `eagle report` can draw it. The logging is not timed."""
     questions: QuestionOptions = field(default_factory=QuestionOptions)
     target: TargetOptions = field(default_factory=TargetOptions)
+    host: HostOptions = field(default_factory=HostOptions)
     draft: DraftOptions = field(default_factory=DraftOptions)
     sampling: SamplingOptions = field(default_factory=SamplingOptions)
 

@@ -65,6 +65,15 @@ class Run:
             logs_levels=policy is not None and policy.varies_depth,
         )
 
+    @property
+    def chunk_sizes(self) -> tuple[int, int]:
+        """The fewest and the most questions to answer between two writes of the file."""
+        questions_per_batch = max(1, self.batch_size // self.num_choices)
+        # A batched run needs several batches in a chunk, so that a waiting question can replace one
+        # that has finished. Without batching, the runs can take turns at every question.
+        is_batched = self.batch_size > 1
+        return questions_per_batch, _BATCHES_PER_CHUNK * questions_per_batch if is_batched else 1
+
     def settings(self) -> dict[str, Any]:
         """Return the options that the file records. A run resumes only under the same options."""
         return resolved_options(self.method) | {
@@ -88,13 +97,20 @@ class Run:
         `about_run` is stored under each line's key `run`. `on_step` is called after each step of
         the engine.
         """
-        dialogues = [
+        choices = self.answer_dialogues(self.dialogues_of(questions), on_step)
+        return self.lines_of(questions, choices, about_run)
+
+    def dialogues_of(self, questions: Sequence[Question]) -> list[Dialogue]:
+        return [
             Dialogue(question, index, self.system_prompt)
             for question in questions
             for index in range(self.num_choices)
         ]
-        choices = self.answer_dialogues(dialogues, on_step)
 
+    def lines_of(
+        self, questions: Sequence[Question], choices: list[Line], about_run: dict[str, Any]
+    ) -> list[Line]:
+        """Return a line for each question. `choices` are in the order of `dialogues_of`."""
         lines = []
         for index, question in enumerate(questions):
             start = index * self.num_choices
@@ -112,11 +128,11 @@ class Run:
         A subclass overrides this method to answer with another engine, such as transformers.
         """
         answer_all(self.method, dialogues, self.batch_size, on_step, traces=self.trace_trees)
-        choices = []
-        for dialogue in dialogues:
-            turns = [self.file.turn(generation) for generation in dialogue.generations]
-            choices.append(self.file.choice(dialogue.index, dialogue.texts, turns, dialogue.failed))
-        return choices
+        return [self.choice_of(dialogue) for dialogue in dialogues]
+
+    def choice_of(self, dialogue: Dialogue) -> Line:
+        turns = [self.file.turn(generation) for generation in dialogue.generations]
+        return self.file.choice(dialogue.index, dialogue.texts, turns, dialogue.failed)
 
 
 @dataclass(frozen=True)
@@ -269,14 +285,9 @@ def _chunks(
         question for question in questions if any(backlog.needs(question) for backlog in backlogs)
     ]
 
-    run = backlogs[0].run  # All the runs have the same `batch_size` and `num_choices`.
-    questions_per_batch = max(1, run.batch_size // run.num_choices)
-    # A batched run needs several batches in a chunk, so that a waiting question can replace one
-    # that has finished. Without batching, the runs can take turns at every question.
-    is_batched = run.batch_size > 1
-    max_size = _BATCHES_PER_CHUNK * questions_per_batch if is_batched else 1
-
-    # A chunk is made small enough to give every rank some work, but never smaller than one batch.
+    # All the runs have the same `batch_size` and `num_choices`. A chunk is made small enough to
+    # give every rank some work, but never smaller than one batch.
+    questions_per_batch, max_size = backlogs[0].run.chunk_sizes
     questions_per_rank = math.ceil(len(pending) / num_ranks)
     size = max(questions_per_batch, min(max_size, questions_per_rank))
     return [pending[start : start + size] for start in range(0, len(pending), size)]

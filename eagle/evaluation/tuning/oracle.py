@@ -75,7 +75,7 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     # replaces the chain with a tree policy that records how the drafter ranks each token of the
     # answers.
     draft = DraftOptions(**vars(options.draft), tree="chain", levels=1)
-    method = Method(models, draft, source.sampling)
+    method = Method(models, source.draft_options(draft), source.sampling)
 
     nodes = options.nodes
     drafter_levels = max(loader.levels for loader in method.loaders)

@@ -49,6 +49,10 @@ def tune_with(models: Models, source: Source, options: TuneOptions) -> dict[str,
     """Run `eagle tune`: write the fitted tree, and report how it compares with EAGLE-1's tree."""
     _check_output(options.output)
     check_target(source, models)
+    require(
+        options.nodes or not models.is_hosted,
+        "--server measures no speed, so the fastest size of tree is not known; give --nodes",
+    )
     tuner = _Tuner(models, source, options)
 
     num_questions = len(source.questions)
@@ -128,10 +132,10 @@ class _Tuner:
     ) -> list[dict[str, Any]]:
         """Replay some questions with each tree, and return its tau and its predicted speedup."""
         methods = [self._method_with(tree) for tree in trees]
-        costs: list[RoundCosts] = []
+        costs: list[RoundCosts | None] = [None] * len(trees)
         totals_per_tree: list[list[Totals]] = [[] for _ in trees]
         for batch, features in self._batches(question_indices, "judging"):
-            if not costs:
+            if costs[0] is None and not self._models.is_hosted:
                 timed_requests = features.typical_requests(_NUM_TIMED_PROMPTS)
                 costs = [measure_costs(method, timed_requests) for method in methods]
             for index, tree in enumerate(trees):
@@ -176,7 +180,7 @@ class _Tuner:
     def _method_with(self, tree: Sequence[RankPath]) -> Method:
         require(self._options.draft.drafter != "none", "--drafter none has no tree to tune")
         draft = DraftOptions(**vars(self._options.draft), tree_choices=json.dumps(tree))
-        return Method(self._models, draft, self._source.sampling)
+        return Method(self._models, self._source.draft_options(draft), self._source.sampling)
 
     def _batches(
         self, question_indices: Collection[int], description: str
@@ -205,7 +209,10 @@ def _depth(tree: Sequence[RankPath]) -> int:
 
 
 def _totals_per_question(
-    batch: Sequence[RecordedLine], generations: Sequence[Generation], levels: int, costs: RoundCosts
+    batch: Sequence[RecordedLine],
+    generations: Sequence[Generation],
+    levels: int,
+    costs: RoundCosts | None,
 ) -> list[Totals]:
     """Return the totals of each line of a batch, from the replays of all the batch's turns."""
     remaining = iter(generations)
@@ -216,9 +223,11 @@ def _totals_per_question(
     return totals
 
 
-def _predicted_totals(generation: Generation, levels: int, costs: RoundCosts) -> Totals:
-    """Return the totals of a replayed turn, with the cost that `costs` predicts for it."""
+def _predicted_totals(generation: Generation, levels: int, costs: RoundCosts | None) -> Totals:
+    """Return the totals of a replayed turn, with any cost that `costs` predicts for it."""
     totals = Totals.of(generation, levels)
+    if costs is None:
+        return totals
     sizes = [(round_.nodes, levels) for round_ in generation.rounds]
     cost_fields = predicted_cost_fields(costs, sizes, totals.prefilled_tokens, totals.round_tokens)
     return replace(totals, **cost_fields)

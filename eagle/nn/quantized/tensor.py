@@ -10,7 +10,7 @@ other operation works on the dequantized weights, so it is slower but never wron
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ class QuantizedTensor(Tensor):
         tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=matrix.codes.device)
         tensor.matrix = matrix
         tensor.is_transposed = is_transposed
-        return cast(QuantizedTensor, tensor)
+        return tensor
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({self.matrix.code_type}, {list(self.shape)})"

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from eagle.core.tensors import FEATURE_TOLERANCE, relative_errors
 from eagle.heads.base import Head
 from eagle.train.checks.agreement import check_agreement
 from eagle.train.checks.findings import Finding
 from eagle.train.data.corpus import Sample
-from eagle.train.data.features import FEATURE_TOLERANCE, CachedFeatures, relative_errors
+from eagle.train.data.features import CachedFeatures
 from eagle.train.losses import total_variation
 from eagle.train.setup import Setup
 from eagle.train.teacher import Teacher

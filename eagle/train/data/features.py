@@ -23,9 +23,6 @@ from eagle.train.data.corpus import Corpus, Sample
 from eagle.train.data.shards import SAMPLES_PER_SHARD, Shards, require_finite
 from eagle.utils.progress import progress_bar
 
-# Features count as equal within this relative error. Rounding to half precision causes far less.
-FEATURE_TOLERANCE = 0.1
-
 
 class Features(ABC):
     """A source of the target's features."""
@@ -178,16 +175,3 @@ class CachedFeatures(Features):
         end = min(start + SAMPLES_PER_SHARD, len(self._corpus))
         samples = (self._corpus[position] for position in range(start, end))
         return [sample for sample in samples if sample not in self.shards]
-
-
-def relative_errors(features: Tensor, reference: Tensor, num_states: int) -> Tensor:
-    """Compare two tensors [tokens, width], each of `num_states` hidden states side by side.
-
-    Return the median over the tokens of |features - reference| / |reference|: [num_states].
-    """
-    features = features.float().cpu().unflatten(1, (num_states, -1))
-    reference = reference.float().cpu().unflatten(1, (num_states, -1))
-    # The lower bound is needed because a padding token's state can be all zeros.
-    reference_norms = reference.norm(dim=2).clamp(min=1e-12)
-    errors = (features - reference).norm(dim=2) / reference_norms
-    return errors.median(0).values

@@ -16,7 +16,7 @@ from eagle.conversations.image_parts import for_a_server
 from eagle.conversations.schema import Decoded
 from eagle.core.noise import derive_seed
 from eagle.errors import BadImage
-from eagle.train.client import Client, Fault, Refusal
+from eagle.remote.client import Client, Fault, Refusal
 from eagle.train.distilling.completions import Completion
 from eagle.train.distilling.jobs import Job
 from eagle.train.distilling.request_fields import NEUTRAL_FIELDS, Fields, chosen_fields

@@ -12,6 +12,9 @@ from eagle.errors import require
 from eagle.evaluation.analysis.run_pairs import baseline_beside
 from eagle.evaluation.analysis.summary import Summary, stats
 from eagle.evaluation.questions.reader import Question, read_questions
+from eagle.evaluation.replay.hosted_run import HostedRun
+from eagle.evaluation.replay.memory_plan import plan_memory
+from eagle.evaluation.replay.options import for_a_servers_text
 from eagle.evaluation.run.options import DEFAULT_ANSWER_FILE, EvalOptions
 from eagle.evaluation.run.runner import Run, evaluate
 from eagle.models.loaded import Models
@@ -40,7 +43,14 @@ def make_runs(
     `file_pattern` names the answer file if the options do not. `published` holds the results that a
     preset's paper reports, which are stored with the answers.
     """
+    run_class = Run
+    if models.is_hosted:
+        _refuse_timing_and_ranks(options)
+        options = replace(options, draft=for_a_servers_text(options.draft, options.sampling))
+        run_class = HostedRun
     method = Method(models, options.draft, options.sampling)
+    if models.is_hosted:
+        logging.getLogger(__name__).info("%s", plan_memory(method))
     model_id = options.model_id or method.name
     default_path = file_pattern.format(
         bench=options.questions.name,
@@ -50,7 +60,7 @@ def make_runs(
     path = options.answer_file or Path(default_path)
     require(not path.is_dir(), f"--answer-file {path} is a folder")
 
-    run = Run(
+    run = run_class(
         method,
         path,
         model_id,
@@ -70,6 +80,14 @@ def make_runs(
     if options.paired or options.base_file:
         return _with_baseline(run, options.base_file or baseline_beside(run.path))
     return [run]
+
+
+def _refuse_timing_and_ranks(options: EvalOptions) -> None:
+    require(
+        not (options.paired or options.base_file),
+        "--server measures no speed, so it has no use for --paired or --base-file",
+    )
+    require(options.num_gpus_total == 1, "--server runs the target, so leave out --num-gpus-total")
 
 
 def _with_sampling_of_existing_file(run: Run, options: EvalOptions) -> Run:

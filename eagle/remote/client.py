@@ -24,8 +24,8 @@ from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_ope
 from pydantic import BaseModel, Field, ValidationError
 
 from eagle.errors import ServerError, first_line, require, some_of
-from eagle.train.options import ServerOptions
-from eagle.train.server_keys import key_for, origin_of
+from eagle.options import ServerOptions
+from eagle.remote.keys import key_for, origin_of
 from eagle.utils.ports import is_loopback
 from eagle.utils.terminal import printable
 
@@ -72,6 +72,7 @@ class Fault(Exception):
 
 class _Model(BaseModel):
     id: str
+    max_model_len: int | None = None
 
 
 class _Models(BaseModel):
@@ -119,6 +120,11 @@ class Client:
         names = [model.id for model in models.data]
         require(len(names) == 1, f"{self.url} serves {some_of(names)}; choose with --server-model")
         return names[0]
+
+    def context_length(self, model_name: str) -> int | None:
+        """Return the most tokens that a model's texts may have on the server, if it states that."""
+        models = self.retrying(lambda: self.call("/v1/models", _Models))
+        return next((model.max_model_len for model in models.data if model.id == model_name), None)
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it raises no `Fault`, or until --server-retries are used up."""

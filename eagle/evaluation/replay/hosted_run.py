@@ -1,0 +1,100 @@
+"""A run on a hosted target: its server writes the answers, and the rounds are replayed here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+from eagle.evaluation.answers.schema import Replay
+from eagle.evaluation.answers.turns import turn_of
+from eagle.evaluation.questions.dialogue import Dialogue
+from eagle.evaluation.questions.reader import Question
+from eagle.evaluation.replay.recording import MAX_BATCH_TOKENS, Recording, require_same_server
+from eagle.evaluation.replay.rounds import check_method, check_rule, features_for, replay_turns
+from eagle.evaluation.run.answering import answer_all
+from eagle.evaluation.run.runner import Run
+from eagle.evaluation.run.writer import AnswerFile, Line
+from eagle.models.hosted.answers import check_sampling
+from eagle.models.hosted.host import PARALLEL_REQUESTS, Host
+from eagle.text.token_prompt import TokenPrompt
+
+
+@dataclass(frozen=True)
+class HostedRun(Run):
+    """A run whose file is marked as replayed. Its method may also be plain decoding."""
+
+    def __post_init__(self) -> None:
+        check_sampling(self.method.sampling, self.method.processors)
+        if self.method.policy:
+            check_rule(self.method.sampling)
+            check_method(self.method)
+
+    @cached_property
+    def file(self) -> AnswerFile:
+        return replace(super().file, is_replayed=True)
+
+    @property
+    def chunk_sizes(self) -> tuple[int, int]:
+        size = max(1, max(self.batch_size, PARALLEL_REQUESTS) // self.num_choices)
+        return size, size
+
+    def settings(self) -> dict[str, Any]:
+        about_server = {"replayed": True, "server_model": self._host.server.model}
+        return super().settings() | about_server
+
+    def warm_up(self, prompt: TokenPrompt) -> None:
+        """Nothing is timed, so only check the server before it is asked for any answer."""
+        require_same_server(self.method.models, self.path)
+        if self.method.policy:
+            features_for([self.method], recordings=[])
+
+    def answer(
+        self,
+        questions: Sequence[Question],
+        about_run: dict[str, Any],
+        on_step: Callable[[], object],
+    ) -> list[Line]:
+        dialogues = self.dialogues_of(questions)
+        answer_all(self.method, dialogues, self.batch_size, on_step, traces=False)
+        is_approximate = False
+        if self.method.policy:
+            for batch in _in_batches(dialogues):
+                is_approximate |= self._replay(batch)
+                on_step()
+        else:
+            self._host.server.require_unchanged()
+
+        origin = Replay(
+            source=f"the answers of the server's {self._host.server.model}",
+            approximate=is_approximate,
+            server_sketch=self._host.sketch,
+        )
+        choices = [self.choice_of(dialogue) for dialogue in dialogues]
+        return self.lines_of(questions, choices, about_run | {"replay": origin.model_dump()})
+
+    @property
+    def _host(self) -> Host:
+        return cast(Host, self.method.models.host)
+
+    def _replay(self, dialogues: Sequence[Dialogue]) -> bool:
+        """Give the dialogues' answers the method's rounds. Return whether those are approximate."""
+        answers = [answer for dialogue in dialogues for answer in dialogue.generations]
+        recordings = [Recording(answer.request, turn_of(answer, levels=0)) for answer in answers]
+        features = features_for([self.method], recordings)
+        replayed = replay_turns(self.method, features, traces=self.trace_trees)
+        for answer, with_rounds in zip(answers, replayed.generations, strict=True):
+            answer.rounds = with_rounds.rounds
+        return replayed.approximate
+
+
+def _in_batches(dialogues: Sequence[Dialogue]) -> list[list[Dialogue]]:
+    """Group the dialogues so that the features of a group fit in memory."""
+    batches: list[list[Dialogue]] = []
+    num_tokens = MAX_BATCH_TOKENS
+    for dialogue in dialogues:
+        if num_tokens >= MAX_BATCH_TOKENS:
+            batches.append([])
+            num_tokens = 0
+        batches[-1].append(dialogue)
+        num_tokens += sum(answer.length for answer in dialogue.generations)
+    return batches
