@@ -40,7 +40,7 @@ def describe_machine() -> str:
     return f"{torch.get_num_threads()} cores of {name}, {torch.backends.cpu.get_cpu_capability()}"
 
 
-def measure_block(command: str, paths: dict[str, Path | None]) -> str | None:
+def measure_block(command: str, paths: dict[str, Path | str | None]) -> str | None:
     """Run a command and return its block, or None if the command needs a path that was not given.
 
     `paths` maps each placeholder in the page's commands, such as LLAMA_CPP, to its path.
@@ -74,6 +74,8 @@ def main() -> None:
     parser.add_argument("--ik-llama-cpp", type=Path, help="The same for ik_llama.cpp.")
     parser.add_argument("--openvino", type=Path, help="The Python that has OpenVINO GenAI.")
     parser.add_argument("--speculators", type=Path, help="The Python that has speculators.")
+    parser.add_argument("--compressor", type=Path, help="The Python that has llm-compressor.")
+    parser.add_argument("--server", help="The address of a vLLM server, as hosted.py needs it.")
     parser.add_argument("--models", type=Path, help="A folder for random and converted models.")
     options = parser.parse_args()
 
@@ -85,10 +87,12 @@ def main() -> None:
             "IK_LLAMA_CPP": options.ik_llama_cpp,
             "OPENVINO": options.openvino,
             "SPECULATORS": options.speculators,
+            "COMPRESSOR": options.compressor,
             "MODELS": options.models or Path(scratch),
         }
         # Links are not resolved, because an environment's Python is a link to the system's.
-        paths = {name: path and path.absolute() for name, path in given_paths.items()}
+        paths: dict[str, Path | str | None] = {"SERVER": options.server}
+        paths |= {name: path and path.absolute() for name, path in given_paths.items()}
         for command in dict.fromkeys(chosen):
             block = measure_block(command, paths)
             if block is None:

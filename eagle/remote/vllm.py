@@ -18,6 +18,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from pydantic import AliasPath, BaseModel, Field, RootModel
 from safetensors import SafetensorError
 from safetensors.torch import load
@@ -34,8 +35,14 @@ TAPS_SETTING = "eagle_aux_hidden_state_layer_ids"  # vLLM's config lists its tap
 
 _STATES_TIMEOUT_SECONDS = 120.0
 _ANSWER_TIMEOUT_SECONDS = 3600.0  # An answer with a long thought can take most of this.
+_FLOAT32_TOLERANCE = 0.01
 _POLLING_SECONDS = 0.01
 _MAX_QUOTED_CHARACTERS = 200
+
+
+def tolerance_for(states: Tensor) -> float:
+    """Return how far a server's states may move, relative to their size, through rounding alone."""
+    return _FLOAT32_TOLERANCE if states.dtype == torch.float32 else FEATURE_TOLERANCE
 
 
 class _Completion(BaseModel):
@@ -149,7 +156,7 @@ class VllmServer:
         tokens, first_states = self._probe
         states = self._read_once(tokens, "the probe").states
         errors = relative_errors(states.flatten(1), first_states.flatten(1), states.shape[1])
-        self._require_same(bool(errors.max() <= FEATURE_TOLERANCE))
+        self._require_same(bool(errors.max() <= tolerance_for(states)))
 
     def _require_same(self, is_same: bool) -> None:
         message = f"{self.url} now runs another model or other taps than at the start"

@@ -118,6 +118,9 @@ def test_the_presets_have_the_papers_trees():
     assert trees == {
         **{f"eagle1-vicuna-{size}-chain": CHAIN for size in ("7b", "13b")},
         **{f"eagle1-vicuna-{size}-static": ("static", 5, 25, 4) for size in ("7b", "13b")},
+        "eagle1-llama-2-chat-70b-chain": CHAIN,
+        "eagle1-llama-2-chat-70b-static": ("static", 5, 25, 4),
+        "eagle3-llama-3.3-70b": ("dynamic", 8, 47, 10),
         "eagle2-vicuna-7b": UPSTREAM,
         "eagle2-vicuna-13b": ("dynamic", 6, 49, 10),
         "eagle2-llama-3.1-8b": UPSTREAM,

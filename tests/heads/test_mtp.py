@@ -164,6 +164,9 @@ def test_its_rounds_are_replayed_from_graphs(shipped, monkeypatch):
     assert list(map(support.counts, replayed)) == list(map(support.counts, eager))
 
 
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+
+
 def test_fp8_weights_are_multiplied_by_their_blocks_scales(shipped):
     folder = Path(shutil.copytree(shipped("deepseek-v3")[0], "fp8"))
     wanted = open_head(support.load_models(folder), None).weights()
@@ -176,7 +179,7 @@ def test_fp8_weights_are_multiplied_by_their_blocks_scales(shipped):
             f"{name}_scale_inv": scales,
         }
     add_shard(folder, tensors)
-    support.edit_json(folder / "config.json", quantization_config={"weight_block_size": [16, 16]})
+    support.edit_json(folder / "config.json", quantization_config=BLOCK_FP8)
     found = open_head(support.load_models(shipped("deepseek-v3")[0]), str(folder)).weights()
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=0.07, check_dtype=False)
 
@@ -189,7 +192,8 @@ COMPRESSED_FP8 = {  # This is the form of GLM-4.5-FP8's config.
     "quantization_status": "compressed",
     "ignore": ["lm_head"],
     "config_groups": {
-        "group_0": {"targets": ["Linear"], "weights": CHANNELS, "input_activations": TOKENS}
+        "group_0": {"targets": ["Linear"], "weights": CHANNELS, "input_activations": TOKENS},
+        "group_1": {"targets": ["re:.*"], "weights": CHANNELS | {"strategy": "tensor"}},
     },
 }
 
@@ -226,7 +230,7 @@ def test_a_block_fp8_target_drafts_with_its_own_head(shipped):
         return {name: (100 * weight).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
 
     folder = Path(shutil.copytree(shipped("deepseek-v3")[0], "fp8"))
-    rewrite_projections(folder, quantize, {"quant_method": "fp8", "weight_block_size": [16, 16]})
+    rewrite_projections(folder, quantize, BLOCK_FP8)
     models = support.load_models(folder, kernels="plain")
     drafted = support.run(support.make_engine(models, None, "chain"), TEXT, 6)
     assert drafted.rounds[0].nodes == 4
@@ -258,9 +262,10 @@ def test_a_compressed_tensors_target_drafts_with_its_own_head(shipped):
 
 def test_a_head_in_another_quantized_form_is_refused_with_a_way_on(shipped):
     folder = Path(shutil.copytree(shipped("glm4-moe")[0], "packed"))
-    with_weight_scales(folder, lambda rows: (rows, 1), ["weight_zero_point"])
+    with_weight_scales(folder, lambda rows: (rows, 1))
+    support.edit_json(folder / "config.json", quantization_config={"quant_method": "fbgemm_fp8"})
     with pytest.raises(EagleError, match=r"quantized in a form .* --drafter lookup"):
-        open_head(support.load_models(folder), None)
+        open_head(support.load_models(shipped("glm4-moe")[0]), str(folder))
 
 
 BIAS = "model.layers.3.mlp.gate.e_score_correction_bias"

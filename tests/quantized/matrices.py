@@ -2,6 +2,8 @@
 
 import math
 
+import gguf
+import numpy as np
 import torch
 from hypothesis import strategies as st
 
@@ -45,3 +47,19 @@ def weights_of(matrix):
     if matrix.column_order is None:
         return weights
     return weights[..., matrix.column_order.cpu().argsort()]
+
+
+# These are the places of each type's float16 scales within a block.
+_FLOAT16_PLACES = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+_UNITS = {"Q4_K": 6e-4, "Q5_K": 3e-4, "Q6_K": 1e-4, "Q8_0": 2e-3, "IQ4_NL": 2e-3}
+
+
+def random_blocks(ggml_type, shape):
+    """Return the bytes of a GGUF tensor with random codes, whose weights are about 0.1 in size."""
+    weights_per_block, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    count = math.prod(shape) // weights_per_block
+    blocks = torch.randint(256, (count, block_bytes), dtype=torch.uint8).numpy()
+    for place in _FLOAT16_PLACES.get(ggml_type.name, [0]):
+        scales = _UNITS.get(ggml_type.name, 0.02) * torch.randn(count, 1)
+        blocks[:, place : place + 2] = scales.half().numpy().view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)

@@ -68,19 +68,49 @@ class Vllm(StandIn):
     """It follows vLLM's extract_hidden_states method and its ExampleHiddenStatesConnector."""
 
     def __init__(self, target, folder, taps):
-        self.model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
         self.folder, self.taps = Path(folder).resolve(), taps
         self.folder.mkdir()
-        self.norm, self.model.model.norm = self.model.model.norm, torch.nn.Identity()
+        self.load(target)
         super().__init__()
+
+    def load(self, target):
+        """Run another model from now on, as after a restart."""
+        self.model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
+        self.norm, self.model.model.norm = self.model.model.norm, torch.nn.Identity()
+
+    def state_taps(self):
+        """Show the config, as vLLM does in its development mode."""
+        config = {"vllm_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": self.taps}}}
+        self.pages["/server_info?config_format=json"] = config
+
+    @property
+    def tokens_read(self):
+        return sum(len(body["prompt"]) for body in self.bodies)
+
+    def _continuation(self, ids, body, fault):
+        """Return the prompt's hidden states, and the tokens that follow the prompt."""
+        generator = torch.Generator().manual_seed(body.get("seed") or 0)
+        output = self.model.model(torch.tensor([ids]), output_hidden_states=True)
+        states, tokens = output.hidden_states, []
+        while True:
+            logits = self.model.lm_head(self.norm(output.last_hidden_state[0, -1]))
+            if temperature := {"hot": 50}.get(fault, body["temperature"]):
+                chances = (logits / temperature).softmax(0)
+                tokens.append(int(chances.multinomial(1, generator=generator)))
+            else:
+                tokens.append(int(logits.argmax()))
+            if len(tokens) == body["max_tokens"] or tokens[-1] in body.get("stop_token_ids", ()):
+                return states, tokens
+            cache = output.past_key_values
+            output = self.model.model(torch.tensor([tokens[-1:]]), cache=cache)
 
     @torch.no_grad()
     def reply(self, body, fault):
         assert body["return_token_ids"]
         ids = body["prompt"][::-1] if fault == "ids" else body["prompt"]
         with self.lock:
-            states = self.model.model(torch.tensor([ids]), output_hidden_states=True).hidden_states
-        token = int(self.model.lm_head(self.norm(states[-1][0, -1])).argmax())
+            states, tokens = self._continuation(ids, body, fault)
+        tokens = {"broken off": tokens[:-1], "huge": [10**6] * len(tokens)}.get(fault, tokens)
         tapped = torch.stack([states[tap][0] for tap in self.taps], 1)
         tapped = {"short": tapped[1:], "nan": tapped * torch.nan}.get(fault, tapped)
         path = self.folder / f"{uuid.uuid4().hex}.safetensors"
@@ -91,5 +121,5 @@ class Vllm(StandIn):
             path.write_bytes(b"half")
             tensors = {"token_ids": torch.tensor(ids), "hidden_states": tapped}
             threading.Timer(0.02, lambda: (save_file(tensors, path), lock.close())).start()
-        choice = {"prompt_token_ids": body["prompt"], "token_ids": [token]}
+        choice = {"prompt_token_ids": body["prompt"], "token_ids": tokens}
         return 200, {"choices": [choice], "kv_transfer_params": {"hidden_states_path": str(path)}}

@@ -85,7 +85,8 @@ def make_runs(
 def _refuse_timing_and_ranks(options: EvalOptions) -> None:
     require(
         not (options.paired or options.base_file),
-        "--server measures no speed, so it has no use for --paired or --base-file",
+        "--server measures no speed, so it has no use for --paired or --base-file; after a preset, "
+        "give --no-paired",
     )
     require(options.num_gpus_total == 1, "--server runs the target, so leave out --num-gpus-total")
 

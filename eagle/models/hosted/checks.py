@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from eagle.core.tensors import FEATURE_TOLERANCE
-
 MIN_AGREEMENT = 0.75
 """At least this share of a server's greedy tokens must be the best under our output layer.
 
@@ -40,10 +38,10 @@ def sketch_of(states: Tensor) -> Sketch:
     return [[float(f"{number:.3g}") for number in tap] for tap in sampled.T.tolist()]
 
 
-def sketches_agree(first: Sketch, second: Sketch) -> bool:
-    """Say whether two sketches differ by no more than rounding explains."""
+def sketches_agree(first: Sketch, second: Sketch, tolerance: float) -> bool:
+    """Say whether two sketches differ by at most this share of their size."""
     if [len(tap) for tap in first] != [len(tap) for tap in second]:
         return False
     reference = torch.tensor(first)
     distances = (torch.tensor(second) - reference).norm(dim=1)
-    return bool((distances <= FEATURE_TOLERANCE * reference.norm(dim=1)).all())
+    return bool((distances <= tolerance * reference.norm(dim=1)).all())

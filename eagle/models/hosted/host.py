@@ -18,12 +18,12 @@ from eagle.models.hosted.checks import (
     sketches_agree,
 )
 from eagle.models.hosted.target import HostedTarget
-from eagle.remote.vllm import TAPS_SETTING, VllmServer
+from eagle.remote.vllm import TAPS_SETTING, VllmServer, tolerance_for
 from eagle.utils.progress import stage
 
 PARALLEL_REQUESTS = 16
-_PROBE_TEXT = "The river rose in March, and the old bridge was closed until the water fell again."
-_PROBE_TOKENS = 16
+_PROBE_TEXT = "The river rose in March, and the old bridge was closed."
+_PROBE_TEXT_TOKENS = 6
 _PROBE_PREFIXES = 8  # The server's greedy token is compared after this many prefixes of the probe.
 # An answer is checked at this many of its tokens, and not at all if it has fewer than the minimum.
 _CHECKED_TOKENS = 32
@@ -46,13 +46,14 @@ class Host:
         self.server = VllmServer(options, options.feature_dir)
 
         with stage(f"contacting {self.server.url}"):
-            probe = target.chat.encode(_PROBE_TEXT)[:_PROBE_TOKENS]
+            probe = _probe_tokens(target)
             states = self.server.probe(probe, "the probe").states
             self._require_our_model(probe, states)
             self._num_inner_taps = states.shape[1] - 1
             self.taps = self._find_taps(options.server_taps)
             """The inner layers whose inputs the server returns, or None if they are not known."""
         self.sketch = sketch_of(states)
+        self._tolerance = tolerance_for(states)
 
     def gives(self, taps: Sequence[int]) -> bool:
         """Say whether `features` can return the inputs of these layers."""
@@ -106,12 +107,12 @@ class Host:
         if not sketch:
             return
         require(
-            sketches_agree(sketch[-1:], self.sketch[-1:]),
+            sketches_agree(sketch[-1:], self.sketch[-1:], self._tolerance),
             f"{self.server.url} runs another model than the one that {file} was made with",
             ServerError,
         )
         require(
-            not with_taps or sketches_agree(sketch, self.sketch),
+            not with_taps or sketches_agree(sketch, self.sketch, self._tolerance),
             f"{self.server.url} has other taps than the ones that {file} was begun with",
             ServerError,
         )
@@ -186,3 +187,13 @@ class Host:
                 f"does not say which; name its layers with --server-taps, or {fix}"
             )
         return EagleError(f"{self.server.url} has only the inner taps {self.taps}; {fix}")
+
+
+def _probe_tokens(target: HostedTarget) -> list[int]:
+    """Return a short fixed text, which ends in unrelated tokens from the vocabulary's first half.
+
+    Answer files hold a sketch of its states, so it must never change.
+    """
+    start = target.chat.encode(_PROBE_TEXT)[:_PROBE_TEXT_TOKENS]
+    stride = max(1, target.vocab_size // (2 * _PROBE_PREFIXES + 2))
+    return [*start, *(stride * number for number in range(1, _PROBE_PREFIXES + 1))]

@@ -112,6 +112,10 @@ def _transposed(tensor: QuantizedTensor, first_axis: int = 0, second_axis: int =
     return QuantizedTensor(tensor.matrix, tensor.dtype, not tensor.is_transposed)
 
 
+def _permuted(tensor: QuantizedTensor, axes: list[int]) -> Any:
+    return _transposed(tensor) if list(axes) == [1, 0] else None
+
+
 def _with_rows(tensor: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor | None:
     matrix = matrix_of(tensor)
     return QuantizedTensor(matrix.map_rows(move), tensor.dtype) if matrix else None
@@ -160,6 +164,7 @@ _KEEPING_QUANTIZED: dict[Any, Callable[..., Tensor | None]] = {
     aten._to_copy.default: _converted,
     aten.t.default: _transposed,
     aten.transpose.int: _transposed,
+    aten.permute.default: _permuted,
     aten.slice.Tensor: _sliced,
     aten.index.Tensor: _indexed,
     aten.view.default: _reshaped,

@@ -140,6 +140,8 @@ class GgufTensors(CheckpointView):
     def _make(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
         sources, converter = self._recipes[name]
         tensors = {pattern: read(stored_name) for pattern, stored_name in sources.items()}
+        num_weights = sum(tensor.numel() for tensor in tensors.values())
+        misfit = f"{name} in {self.folder} does not fit the file's settings"
         try:
             for operation in converter.operations if converter else ():
                 tensors = operation.convert(
@@ -148,9 +150,9 @@ class GgufTensors(CheckpointView):
                     target_patterns=converter.target_patterns,
                 )
         except (RuntimeError, IndexError) as error:
-            message = f"{name} in {self.folder} does not fit the file's settings"
-            raise EagleError(f"{message}: {first_line(error)}") from None
+            raise EagleError(f"{misfit}: {first_line(error)}") from None
         (tensor,) = tensors.values()
+        require(tensor.numel() == num_weights, misfit)  # A permutation may have dropped rows.
         return tensor
 
 
