@@ -78,6 +78,7 @@ nav:
   - How-to guides:
       - how-to/evaluation.md
       - how-to/replay.md
+      - how-to/large-targets.md
       - how-to/analysis.md
       - how-to/training.md
       - how-to/cluster.md
@@ -86,6 +87,7 @@ nav:
       - how-to/learning.md
       - how-to/rollouts.md
       - how-to/gpu.md
+      - how-to/quantized.md
       - how-to/images.md
       - how-to/encoder-decoder.md
   - Explanations:

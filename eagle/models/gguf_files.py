@@ -13,7 +13,11 @@ import transformers
 
 from eagle.models.files import TargetFiles
 from eagle.models.hf.gguf.config import save_config_and_tokenizer
-from eagle.models.hf.gguf.tensors import GgufTensors, require_known_architecture
+from eagle.models.hf.gguf.tensors import (
+    GgufTensors,
+    require_known_architecture,
+    split_joined_tensors,
+)
 from eagle.nn.checkpoint import HASH_LENGTH, Checkpoint
 from eagle.nn.hub import locate_file
 from eagle.nn.quantized.gguf_file import GgufFile
@@ -27,6 +31,7 @@ class GgufFiles(TargetFiles):
     def __init__(self, name: str) -> None:
         self._file = GgufFile(locate_file(name))
         require_known_architecture(self._file)
+        split_joined_tensors(self._file)
         super().__init__(str(_converted_folder(self._file)))
         self.name = name
         self.step_downs.subject = name

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import eagle
 from eagle import EagleError
 from eagle.models.gguf_files import GgufFiles
+from eagle.nn.quantized.gguf_file import GgufFile
 from tests import support
 from tests.quantized.matrices import random_blocks
 from tests.support import LLAMA3_ROPE, refusal, stock_greedy
@@ -170,6 +171,15 @@ def test_a_cut_file_gets_a_clear_error(kept, capsys):
     file.write_bytes(file.read_bytes()[:kept])
     message = refusal(capsys, "generate", "a", "--base-model-path", file, "--drafter", "none")
     assert "tiny.gguf is damaged, cut short or not a GGUF file" in message
+
+
+def test_a_joined_tensor_is_split_without_being_dequantized():
+    file = GgufFile(write_gguf())
+    whole = file.read_quantized("blk.0.ffn_up.weight")
+    file.split("blk.0.ffn_up.weight", "first", "second", second_rows=56)
+    parts = [file.read_quantized(name) for name in ("first", "second")]
+    assert [part.matrix.shape for part in parts] == [(200, WIDTH), (56, WIDTH)]
+    assert torch.equal(torch.cat(parts), whole)
 
 
 def test_a_scale_that_is_not_finite_is_named():

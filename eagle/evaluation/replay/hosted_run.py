@@ -3,13 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+from eagle.core.records import Generation
 from eagle.evaluation.answers.schema import Replay
 from eagle.evaluation.answers.turns import turn_of
 from eagle.evaluation.questions.dialogue import Dialogue
 from eagle.evaluation.questions.reader import Question
-from eagle.evaluation.replay.recording import MAX_BATCH_TOKENS, Recording, require_same_server
+from eagle.evaluation.replay.recording import (
+    Recording,
+    in_batches,
+    recordings_of,
+    require_same_server,
+)
 from eagle.evaluation.replay.rounds import check_method, check_rule, features_for, replay_turns
 from eagle.evaluation.run.answering import answer_all
 from eagle.evaluation.run.runner import Run
@@ -17,6 +23,19 @@ from eagle.evaluation.run.writer import AnswerFile, Line
 from eagle.models.hosted.answers import check_sampling
 from eagle.models.hosted.host import PARALLEL_REQUESTS, Host
 from eagle.text.token_prompt import TokenPrompt
+
+
+class _Answered(NamedTuple):
+    """The answers of one dialogue, and the recordings from which they are replayed."""
+
+    answers: list[Generation]
+    recordings: list[Recording]
+
+    @staticmethod
+    def of(dialogue: Dialogue) -> "_Answered":
+        answers = dialogue.generations
+        recordings = [Recording(answer.request, turn_of(answer, levels=0)) for answer in answers]
+        return _Answered(answers, recordings)
 
 
 @dataclass(frozen=True)
@@ -35,7 +54,7 @@ class HostedRun(Run):
 
     @property
     def chunk_sizes(self) -> tuple[int, int]:
-        size = max(1, max(self.batch_size, PARALLEL_REQUESTS) // self.num_choices)
+        size = max(1, self._turns_at_once // self.num_choices)
         return size, size
 
     def settings(self) -> dict[str, Any]:
@@ -58,7 +77,8 @@ class HostedRun(Run):
         answer_all(self.method, dialogues, self.batch_size, on_step, traces=False)
         is_approximate = False
         if self.method.policy:
-            for batch in _in_batches(dialogues):
+            answered = (_Answered.of(dialogue) for dialogue in dialogues)
+            for batch in in_batches(answered, self._turns_at_once, self.method.models):
                 is_approximate |= self._replay(batch)
                 on_step()
         else:
@@ -76,25 +96,15 @@ class HostedRun(Run):
     def _host(self) -> Host:
         return cast(Host, self.method.models.host)
 
-    def _replay(self, dialogues: Sequence[Dialogue]) -> bool:
-        """Give the dialogues' answers the method's rounds. Return whether those are approximate."""
-        answers = [answer for dialogue in dialogues for answer in dialogue.generations]
-        recordings = [Recording(answer.request, turn_of(answer, levels=0)) for answer in answers]
-        features = features_for([self.method], recordings)
+    @property
+    def _turns_at_once(self) -> int:
+        return max(self.batch_size, PARALLEL_REQUESTS)
+
+    def _replay(self, batch: Sequence[_Answered]) -> bool:
+        """Give the batch's answers the method's rounds. Return whether those are approximate."""
+        answers = [answer for dialogue in batch for answer in dialogue.answers]
+        features = features_for([self.method], recordings_of(batch))
         replayed = replay_turns(self.method, features, traces=self.trace_trees)
         for answer, with_rounds in zip(answers, replayed.generations, strict=True):
             answer.rounds = with_rounds.rounds
         return replayed.approximate
-
-
-def _in_batches(dialogues: Sequence[Dialogue]) -> list[list[Dialogue]]:
-    """Group the dialogues so that the features of a group fit in memory."""
-    batches: list[list[Dialogue]] = []
-    num_tokens = MAX_BATCH_TOKENS
-    for dialogue in dialogues:
-        if num_tokens >= MAX_BATCH_TOKENS:
-            batches.append([])
-            num_tokens = 0
-        batches[-1].append(dialogue)
-        num_tokens += sum(answer.length for answer in dialogue.generations)
-    return batches

@@ -2,9 +2,12 @@
 
 from eagle.builder.method import Method
 from eagle.drafters.head import HeadLoader
-from eagle.evaluation.replay.recording import MAX_BATCH_TOKENS
+from eagle.evaluation.replay.recording import max_batch_tokens
 
-_FEATURE_COPIES = 2  # A batch's features are held once for each text, and once joined.
+# These two sizes are measured. A batch's features are copied as they are joined, padded and handed
+# on, and the head's pass over them takes about this many hidden states for each token.
+_FEATURE_COPIES = 5
+_STATES_IN_A_PASS = 20
 
 
 def plan_memory(method: Method) -> str:
@@ -20,12 +23,13 @@ def plan_memory(method: Method) -> str:
 
     table_size = target.vocab_size * target.hidden_size
     head_size = sum(head.num_weights for head in heads)
-    features_size = _FEATURE_COPIES * MAX_BATCH_TOKENS * (num_taps + 1) * target.hidden_size
+    states_per_token = _FEATURE_COPIES * (num_taps + 1) + _STATES_IN_A_PASS
+    batch_size = max_batch_tokens(method.models) * states_per_token * target.hidden_size
     bytes_by_part = {
         "the runtime": placement.hardware.runtime_bytes,
         "the target's embeddings and output layer": table_size * (stored_bytes + matrix_bytes),
         "the head": head_size * matrix_bytes,
-        "a full batch of features": features_size * number_bytes,
+        "a full batch of texts": batch_size * number_bytes,
     }
     total = sum(bytes_by_part.values())
     parts = ", ".join(f"{size / 1e9:.2f} for {part}" for part, size in bytes_by_part.items())

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from eagle.conversations.script import Script
 from eagle.core.records import Request
@@ -20,8 +20,9 @@ from eagle.text.chat import Chat
 from eagle.text.chat_templates import given_template
 from eagle.text.token_prompt import TokenPrompt
 
-# A batch ends once it has this many tokens, which limits the memory that its features take.
-MAX_BATCH_TOKENS = 2**15
+# A batch's memory grows with its tokens and with the target's width, so both are limited.
+_MAX_BATCH_TOKENS = 2**15
+_MAX_BATCH_NUMBERS = 2**25  # This limits the number of tokens times the target's hidden size.
 # An answer file identifies its target under these keys. Error messages use the plainer word.
 _WORDS_FOR_KEYS = {
     "target_fingerprint": "weights",
@@ -41,6 +42,16 @@ class Recording(NamedTuple):
     def text(self) -> list[int]:
         """The prompt's tokens, followed by the answer's tokens."""
         return self.request.prompt + self.turn.token_ids
+
+
+class HasRecordings(Protocol):
+    """Some turns that must be replayed in the same batch."""
+
+    @property
+    def recordings(self) -> list[Recording]: ...
+
+
+_Line = TypeVar("_Line", bound=HasRecordings)
 
 
 @dataclass(frozen=True)
@@ -130,21 +141,28 @@ def rebuild_requests(
     return RecordedLine(question, answer, recordings)
 
 
-def in_batches(lines: Iterable[RecordedLine], batch_size: int) -> Iterator[list[RecordedLine]]:
+def max_batch_tokens(models: Models) -> int:
+    """Return how many tokens a batch may have, when every text is padded to the longest."""
+    return min(_MAX_BATCH_TOKENS, _MAX_BATCH_NUMBERS // models.target.hidden_size)
+
+
+def in_batches(lines: Iterable[_Line], batch_size: int, models: Models) -> Iterator[list[_Line]]:
     """Group whole lines into batches of about `batch_size` turns, or fewer for long texts."""
-    batch: list[RecordedLine] = []
+    batch: list[_Line] = []
     for line in lines:
+        lengths = [len(recording.text) for recording in recordings_of([*batch, line])]
+        if batch and len(lengths) * max(lengths, default=0) > max_batch_tokens(models):
+            yield batch
+            batch = []
         batch.append(line)
-        recordings = recordings_of(batch)
-        num_tokens = sum(len(recording.text) for recording in recordings)
-        if len(recordings) >= batch_size or num_tokens >= MAX_BATCH_TOKENS:
+        if len(recordings_of(batch)) >= batch_size:
             yield batch
             batch = []
     if batch:
         yield batch
 
 
-def recordings_of(lines: Iterable[RecordedLine]) -> list[Recording]:
+def recordings_of(lines: Iterable[HasRecordings]) -> list[Recording]:
     return [recording for line in lines for recording in line.recordings]
 
 

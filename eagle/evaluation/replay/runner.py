@@ -121,7 +121,7 @@ def replay(runs: Sequence[ReplayedRun], source: Source, batch_size: int) -> None
             if any(output.needs(question) for output in outputs)
         )
         with progress_bar("replaying", num_answers, "answer") as bar:
-            for batch in in_batches(pending_lines, batch_size):
+            for batch in in_batches(pending_lines, batch_size, models):
                 features = features_for(methods, recordings_of(batch))
                 for output in outputs:
                     num_written = output.append_replays(batch, features, environment_record)

@@ -93,7 +93,7 @@ def oracle_with(models: Models, source: Source, options: OracleOptions) -> dict[
     lines = (rebuild_requests(source, models, question, answer) for question, answer in source)
     answered_lines = (line for line in lines if line.recordings)
     with progress_bar("ranking", len(source.questions), "answer") as bar:
-        for batch in in_batches(answered_lines, options.batch_size):
+        for batch in in_batches(answered_lines, options.batch_size, models):
             features = features_for([method], recordings_of(batch))
             remaining_ranks = iter(true_ranks(method, features, levels, width))
             for line in batch:

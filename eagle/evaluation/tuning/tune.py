@@ -199,7 +199,7 @@ class _Tuner:
         )
         answered_lines = (line for line in lines if line.recordings)
         with progress_bar(description, len(question_indices), "answer") as bar:
-            for batch in in_batches(answered_lines, self._options.batch_size):
+            for batch in in_batches(answered_lines, self._options.batch_size, self._models):
                 yield batch, features_for([self._one_node_method], recordings_of(batch))
                 bar.update(len(batch))
 

@@ -56,6 +56,21 @@ class GgufFile(Checkpoint):
         """Return one of the model's settings, such as "rope.scaling.type", or None."""
         return self.metadata.get(f"{self.architecture}.{key}")
 
+    def split(self, name: str, first_name: str, second_name: str, second_rows: int) -> None:
+        """Treat a matrix as two from now on, of which the second has its last `second_rows`."""
+        rows, *row_shape = self.shapes[name]
+        require(0 < second_rows < rows, f"{name} in {self.path} does not fit the file's settings")
+        whole = self._entries.pop(name)
+        del self.shapes[name], self._files[name]
+
+        start = whole.start
+        for part, part_rows in ((first_name, rows - second_rows), (second_name, second_rows)):
+            size = whole.size // rows * part_rows
+            self._entries[part] = _Entry([part_rows, *row_shape], whole.type_name, start, size)
+            self.shapes[part] = (part_rows, *row_shape)
+            self._files[part] = self.path
+            start += size
+
     def read(self, name: str, rows: int | None = None) -> Tensor:
         """Read a tensor, or its first `rows`. If it is quantized, each row holds bytes."""
         self._require_unchanged(self.path)

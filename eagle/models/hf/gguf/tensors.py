@@ -32,6 +32,12 @@ _NORMS = {
     r"\.attn_q_norm\.": ".self_attn.q_norm.",
     r"\.attn_k_norm\.": ".self_attn.k_norm.",
 }
+# Each of Qwen3.5's joined tensors maps to its two parts, and to the setting that gives the rows of
+# the second part.
+_JOINED_TENSORS = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
+}
 
 
 def _renamings(new_names: dict[str, str]) -> list[Any]:
@@ -98,6 +104,17 @@ def require_known_architecture(file: GgufFile) -> None:
         f"{path} holds a Mixtral, which cannot be read from GGUF; use the model's original folder",
     )
     require("token_embd.weight" in file.shapes, f"{path} holds no embeddings")
+
+
+def split_joined_tensors(file: GgufFile) -> None:
+    """Take apart the projections that llama.cpp's newer converters join."""
+    for name in list(file.shapes):
+        for joined, (first, second, rows_setting) in _JOINED_TENSORS.items():
+            if name.endswith(f".{joined}.weight"):
+                second_rows = file.setting(rows_setting) or 0
+                file.split(
+                    name, name.replace(joined, first), name.replace(joined, second), second_rows
+                )
 
 
 class _Recipe(NamedTuple):
