@@ -13,7 +13,7 @@ serve: $(VENV)/.installed-serve
 	$(BIN)/eagle serve $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # It installs nothing, so that it runs on a machine without a network.
 gpu-check:

@@ -31,15 +31,20 @@ settings.load_profile("quick")
 transformers.logging.disable_progress_bar()
 
 
+# These files take longest. They run first, so that no worker is left alone with one at the end.
+LONGEST_FILES = ("test_docs.py", "test_deepspeed.py", "test_examples.py", "test_pretrained.py")
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="Run the slow tests too.")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Skip the tests and cases that are marked `slow`, unless --slow is given.
+    """Put the longest files first, and skip whatever is marked `slow`, unless --slow is given.
 
-    Mark one only if it is costly, and a test that runs by default guards the same promise.
+    Mark a test only if it is costly, and a test that runs by default guards the same promise.
     """
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
     if config.getoption("--slow"):
         return
     for item in items:

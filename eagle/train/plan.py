@@ -121,7 +121,9 @@ def _target_bytes(
     # checkpoint's type. An output layer that is tied to the embeddings is then stored separately.
     has_compiled_kernels = default_backend(hardware.device).wants_to_fuse(dtype)
     is_packed = has_compiled_kernels and options.tensor_parallel == 1
-    weight_dtype = target.stored_dtype if is_packed else dtype
+    # A quantized checkpoint counts as dequantized. On a GPU, that is only an upper bound.
+    keeps_stored_type = is_packed and not target.files.is_read_here
+    weight_dtype = target.stored_dtype if keeps_stored_type else dtype
     weight_bytes = _BYTES_PER_QUANTIZED_WEIGHT.get(options.target.quantize, weight_dtype.itemsize)
     parameters = empty_model(target.files).named_parameters(remove_duplicate=not is_packed)
     num_weights = sum(parameter.numel() for _, parameter in parameters)

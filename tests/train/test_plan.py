@@ -65,3 +65,18 @@ def test_the_qwen35_recipe_trains_a_hybrids_mtp_head(tiny, capsys):
     assert gigabytes(planned(capsys, *flags, "--plan"))
     assert eagle("train", *flags, "--output-dir", "head") == 0
     assert read_lines("head/training/metrics.jsonl")[-1]["held_out"]["tau"] >= 1
+
+
+def test_a_cpu_is_planned_to_hold_a_quantized_checkpoint_in_float32(capsys):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
+    config = AutoConfig.for_model("llama", dtype="bfloat16", **sizes)
+    config.save_pretrained("plain")
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config.save_pretrained("fp8")
+
+    def target_gigabytes(folder):
+        flags = ["--base-model-path", folder, "--device", "cpu", "--max-length", 32]
+        printed = planned(capsys, *flags)
+        return float(re.search(r"([\d.]+) for the target", printed)[1])
+
+    assert target_gigabytes("fp8") == pytest.approx(2 * target_gigabytes("plain"), abs=0.02)
