@@ -187,7 +187,7 @@ def _check_bundled_head_fits(target: Target, *, was_asked_for: bool) -> None:
     require(
         was_asked_for or _is_target_of_bundled_head(target),
         f"{target.name} has other weights than {DEFAULT_TARGET}. If it is a fine-tune of that, "
-        f"give --ea-model-path bundled. Otherwise give {alternatives}",
+        f"or a quantized form, give --ea-model-path bundled. Otherwise give {alternatives}",
     )
 
 

@@ -25,6 +25,7 @@ from eagle.nn.quantized.checkpoint import readable_method, with_ordinary_names
 from eagle.text.image_processor import PROCESSOR_FILES
 from eagle.utils.records import read_config
 
+_OLD_GPTQ_SETTINGS = "quantize_config.json"  # Early versions of AutoGPTQ wrote only this file.
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "*.spm", "tekken.json")
 
 
@@ -63,6 +64,11 @@ class TargetFiles:
             not (self.lora and self.quantization),
             f"{name} is a LoRA adapter, which cannot be merged into a quantized base; name the "
             f"unquantized model as base_model_name_or_path in its {ADAPTER_CONFIG}",
+        )
+        require(
+            self.quantization or not (self.base / _OLD_GPTQ_SETTINGS).exists(),
+            f"{name} states its quantization only in {_OLD_GPTQ_SETTINGS}; copy that file's "
+            'settings into config.json as "quantization_config", and add "quant_method": "gptq"',
         )
 
         # If an adapter has added tokens to its base's vocabulary, this is the new number of tokens.

@@ -61,11 +61,17 @@ def locate(name: str, only: _TensorFilter | None = None) -> Path:
     """
     folder = Path(name).expanduser()
     if not folder.is_dir():
+        require(
+            not (folder.exists() and folder.suffix.lower() == ".gguf"),
+            f"{name} is a GGUF file, which can only be the --base-model-path or the --drafter-path",
+        )
         require(not folder.exists(), f"{name} is a file; give the folder that holds config.json")
         folder = _from_the_hub(name, only)
 
     has_a_config = any((folder / config).is_file() for config in _CONFIGS)
-    require(has_a_config, f"{name} has no config.json")
+    gguf_file = min(folder.glob("*.gguf"), default=None)
+    advice = f"; name one of its GGUF files, such as {gguf_file}" if gguf_file else ""
+    require(has_a_config, f"{name} has no config.json{advice}")
     return folder
 
 

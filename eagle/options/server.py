@@ -42,6 +42,9 @@ class HostOptions(ServerOptions):
     server: Annotated[str | None, arg(metavar="URL")] = None
     """Get the target's answers and hidden states from the vLLM server at this address. The rounds
     are then replayed, so no speed is measured."""
+    server_model: str | None = None
+    """The model to ask for, if the server has several. Giving it also confirms that this model is
+    the target, when the server has loaded it under another name than --base-model-path."""
     feature_dir: Path | None = None
     """The folder in which the server writes its hidden states, which is its shared_storage_path.
     The default is the system's temporary folder."""

@@ -72,6 +72,7 @@ class Fault(Exception):
 
 class _Model(BaseModel):
     id: str
+    root: str | None = None  # vLLM states here where it loaded the model from.
     max_model_len: int | None = None
 
 
@@ -125,6 +126,12 @@ class Client:
         """Return the most tokens that a model's texts may have on the server, if it states that."""
         models = self.retrying(lambda: self.call("/v1/models", _Models))
         return next((model.max_model_len for model in models.data if model.id == model_name), None)
+
+    def source_of(self, model_name: str) -> str:
+        """Return the folder or the Hub id that the server loaded a model from, or else its name."""
+        models = self.retrying(lambda: self.call("/v1/models", _Models))
+        roots = (model.root for model in models.data if model.id == model_name and model.root)
+        return next(roots, model_name)
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it raises no `Fault`, or until --server-retries are used up."""

@@ -83,6 +83,11 @@ class VllmServer:
         return self._client.model()
 
     @cached_property
+    def source(self) -> str:
+        """The folder or the Hub id that the server loaded its model from."""
+        return self._client.source_of(self.model)
+
+    @cached_property
     def context_length(self) -> int | None:
         """The server's --max-model-len, if it states that."""
         return self._client.context_length(self.model)
@@ -192,7 +197,13 @@ class VllmServer:
                 "named no file of hidden states in its kv_transfer_params, as vLLM does with its "
                 "method extract_hidden_states"
             )
-        return reply, self._take_file(reply.path)
+        try:
+            return reply, self._take_file(reply.path)
+        except PermissionError as error:
+            raise ServerError(
+                f"this user may not read or remove {error.filename}, which {self.url} wrote; run "
+                "both as one user, or give that folder a group that both may write to"
+            ) from None
 
     def _take_file(self, name: str) -> dict[str, Tensor]:
         """Wait for the file that the server has named, read it, and remove it.

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 import eagle as package
 from eagle import EagleError
 from eagle.evaluation import gen_ea_alpha, stats
+from eagle.evaluation.run.ties import TieJudge
+from eagle.options import TargetOptions
 from tests import support
 from tests.support import TOY, TOY_TARGET, eagle, read_lines, refusal
 
@@ -189,6 +191,7 @@ def test_a_server_with_another_model_is_refused_before_any_answer(vllm, question
         ([1, 4, 5, 8], True, [], "eagle_aux_hidden_state_layer_ids [2, 4, 5, 8]"),
         ([1, 4, 5, 8], True, ["--server-taps", 2, 4, 5], "and not those of --server-taps"),
         ([2, 4, 5, 8], False, ["--server-taps", 2, 4], "returns 4 states"),
+        ([2, 4, 5, 8], False, ["--server-taps", 2, 4, 99], "must lie between 0 and 8"),
         ([8], False, [], "has only the inner taps []"),
         ([0, 1, 2, 3], False, [], "is not 8"),
     ],
@@ -209,8 +212,39 @@ def test_the_heads_taps_are_picked_from_the_servers(
         assert rounds_in("hosted.jsonl") == rounds_in(live(*asked))
 
 
+def test_a_quantized_relative_with_the_same_output_layer_is_told_by_its_name(
+    vllm, questions, capsys
+):
+    vllm.pages["/v1/models"]["data"][0]["root"] = "someone/target-AWQ"
+    command = ["eval", *vllm.flags, *questions, *METHOD, *OUTPUT]
+    assert "runs someone/target-AWQ, but --base-model-path is" in refusal(capsys, *command)
+    assert eagle(*command, "--server-model", "toy") == 0
+
+
+def test_a_run_does_not_resume_under_corrected_taps(vllm, questions, capsys):
+    vllm.taps = [1, 2, 4, 5, 8]
+    command = ["eval", *vllm.flags, *questions, *METHOD, *OUTPUT]
+    assert eagle(*command, "--question-end", 1, "--server-taps", 2, 4, 5, 6) == 0
+    assert "server_taps" in refusal(capsys, *command, "--server-taps", 1, 2, 4, 5)
+
+
+def test_ties_are_judged_in_the_type_that_the_server_ran_in(vllm, questions):
+    vllm.model.bfloat16()
+    vllm.norm.bfloat16()
+    assert eagle("eval", *vllm.flags, *questions, *METHOD, *OUTPUT) == 0
+    assert "decoded in bfloat16" in " ".join(stats("hosted.jsonl")["notes"])
+
+    def tolerance_between(*files):
+        runs = [read_lines(file)[0]["run"]["options"] for file in files]
+        return TieJudge(TargetOptions(str(TOY / "target"), device="cpu"), runs)._epsilon
+
+    own = live(*questions, *METHOD)
+    assert tolerance_between(own, "hosted.jsonl") == torch.finfo(torch.bfloat16).eps
+    assert tolerance_between(own, own) < 1e-5
+
+
 def test_an_answer_that_outgrows_the_servers_context_is_not_cut_silently(vllm, questions, capsys):
-    vllm.pages["/v1/models"] = {"data": [{"id": "toy", "max_model_len": 20}]}
+    vllm.pages["/v1/models"]["data"][0]["max_model_len"] = 20
     command = ["eval", *vllm.flags, *questions, *METHOD, *OUTPUT]
     assert "raise its --max-model-len" in refusal(capsys, *command)
     assert eagle(*command, "--context-length", 20) == 0
@@ -238,7 +272,7 @@ def test_a_servers_option_needs_a_server(questions, capsys):
 
 def test_python_evaluates_through_a_server_but_cannot_generate(vllm, questions):
     shutil.copytree(TOY / "eagle3", "head")
-    options = {"base_model_path": "outer", "ea_model_path": "head", "max_new_tokens": 8}
+    options = {"base_model_path": "outer/target", "ea_model_path": "head", "max_new_tokens": 8}
     model = package.load(server=vllm.url, feature_dir="shared", device="cpu", **options)
     assert model.evaluate(question_file=questions[1], answer_file="hosted.jsonl")["tau"] > 1
     assert model.replay("hosted.jsonl", answer_file="tree.jsonl", nodes=8)["replayed"]

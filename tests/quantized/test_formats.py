@@ -440,6 +440,8 @@ ROTATED = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
     [
         (GPTQ | {"checkpoint_format": "marlin"}, "the layout 'marlin'"),
         (AWQ | {"version": "gemv"}, "the layout 'gemv'"),
+        (GPTQ | {"rotation": "hadamard"}, "rotates"),
+        (AWQ | {"rotation": "random"}, "rotates"),
         ({"quant_method": "compressed-tensors", "transform_config": ROTATED}, "rotates"),
         (
             {"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-bitmask"}},
@@ -510,3 +512,10 @@ def test_a_quantizer_that_overrules_the_type_is_refused_with_the_type_to_give(mo
     monkeypatch.setattr(Bnb4BitHfQuantizer, "update_dtype", lambda self, dtype: torch.float16)
     with pytest.raises(EagleError, match="give --dtype float16"):
         eagle.load(base_model_path="nf4", drafter="none", device="cpu")
+
+
+def test_settings_that_are_only_in_autogptqs_own_file_are_pointed_out(llama):
+    save_both(llama, in_integers("gptq"), None)
+    Path("quantized/quantize_config.json").write_text('{"bits": 4}')
+    with pytest.raises(EagleError, match=r"only in quantize_config\.json"):
+        eagle.load(base_model_path="quantized", device="cpu", drafter="none")

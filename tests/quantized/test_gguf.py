@@ -211,3 +211,27 @@ def test_the_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(EagleError, match=r"needs gguf .*install '\.\[quantized\]'"):
         load()
+
+
+@pytest.mark.parametrize(
+    "stray",
+    [
+        '{"tokenizer_class": "BertTokenizer"}',
+        '{"auto_map": {"AutoTokenizer": ["custom.Tokenizer", null]}}',
+    ],
+)
+def test_another_models_files_beside_a_gguf_file_are_ignored(stray):
+    write_gguf()
+    Path("tokenizer_config.json").write_text(stray)
+    text = "Two  Words\n"
+    expected = support.byte_tokenizer().encode(text, add_special_tokens=False)
+    assert load().tokenizer.encode(text, add_special_tokens=False) == expected
+
+
+def test_a_gguf_file_in_the_wrong_place_gets_advice():
+    Path("downloads").mkdir()
+    write_gguf("downloads/tiny.gguf")
+    with pytest.raises(EagleError, match=r"such as downloads/tiny\.gguf"):
+        load("downloads")
+    with pytest.raises(EagleError, match="--drafter-path"):
+        load("downloads/tiny.gguf", drafter="auto", ea_model_path="downloads/tiny.gguf")

@@ -208,7 +208,7 @@ class Sweep:
         if isinstance(run, AssistedRun):
             run = replace(run, loaded_models=self._transformers_models)
         if isinstance(run, ReplayedRun) and self._models.host:
-            run = replace(run, server_model=self._models.host.server.model)
+            run = replace(run, server_record=self._models.host.record)
         elif isinstance(run, ReplayedRun):
             run = replace(run, predicts=True)  # A replay has no times, so its speedup is predicted.
 

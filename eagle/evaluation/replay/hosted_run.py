@@ -16,7 +16,13 @@ from eagle.evaluation.replay.recording import (
     recordings_of,
     require_same_server,
 )
-from eagle.evaluation.replay.rounds import check_method, check_rule, features_for, replay_turns
+from eagle.evaluation.replay.rounds import (
+    check_method,
+    check_rule,
+    features_for,
+    record_of_server_taps,
+    replay_turns,
+)
 from eagle.evaluation.run.answering import answer_all
 from eagle.evaluation.run.runner import Run
 from eagle.evaluation.run.writer import AnswerFile, Line
@@ -58,8 +64,8 @@ class HostedRun(Run):
         return size, size
 
     def settings(self) -> dict[str, Any]:
-        about_server = {"replayed": True, "server_model": self._host.server.model}
-        return super().settings() | about_server
+        about_server = self._host.record | record_of_server_taps(self.method)
+        return super().settings() | {"replayed": True} | about_server
 
     def warm_up(self, prompt: TokenPrompt) -> None:
         """Nothing is timed, so only check the server before it is asked for any answer."""
@@ -86,6 +92,7 @@ class HostedRun(Run):
 
         origin = Replay(
             source=f"the answers of the server's {self._host.server.model}",
+            source_dtype=self._host.record["server_dtype"],
             approximate=is_approximate,
             server_sketch=self._host.sketch,
         )

@@ -64,6 +64,17 @@ def features_for(methods: Sequence[Method], recordings: Sequence[Recording]) -> 
     )
 
 
+def record_of_server_taps(method: Method) -> dict[str, list[int]]:
+    """Return the option that records which layers a server's hidden states are taken to be from.
+
+    A run then cannot be resumed under other --server-taps, which would mix wrong and right rounds.
+    """
+    host = method.models.host
+    if host is None or method.speculation is None or not method.speculation.taps:
+        return {}
+    return {"server_taps": host.taps or sorted(set(method.speculation.taps))}
+
+
 def replay_turns(
     method: Method, features: Features, *, traces: bool = False, policy: TreePolicy | None = None
 ) -> Replayed:

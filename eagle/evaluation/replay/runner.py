@@ -4,7 +4,7 @@ import logging
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,7 +25,13 @@ from eagle.evaluation.replay.recording import (
     recordings_of,
     require_same_server,
 )
-from eagle.evaluation.replay.rounds import check_method, check_rule, features_for, replay_turns
+from eagle.evaluation.replay.rounds import (
+    check_method,
+    check_rule,
+    features_for,
+    record_of_server_taps,
+    replay_turns,
+)
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.run.environment import environment
 from eagle.evaluation.run.runner import Run
@@ -45,8 +51,8 @@ class ReplayedRun(Run):
 
     predicts: bool = False
     """Whether the method's costs are measured and stored, so that a speedup can be predicted."""
-    server_model: str | None = None
-    """The name of the server's model, if a server wrote the text."""
+    server_record: dict[str, str] = field(default_factory=dict)
+    """If a server wrote the text, this holds the options that describe that server."""
 
     def __post_init__(self) -> None:
         check_method(self.method)
@@ -61,9 +67,7 @@ class ReplayedRun(Run):
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings() | {"replayed": True, "predicted": self.predicts}
-        if self.server_model:
-            settings["server_model"] = self.server_model
-        return settings
+        return settings | self.server_record | record_of_server_taps(self.method)
 
 
 def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summary:
@@ -86,7 +90,7 @@ def replay_with(models: Models, source: Source, options: ReplayOptions) -> Summa
         trace_trees=options.trace_trees,
         labels=labels,
         predicts=options.predict,
-        server_model=source.server_model,
+        server_record=source.server_record,
     )
     replay([run], source, options.batch_size)
     return stats(path)
@@ -174,7 +178,7 @@ class _Output:
             origin = Replay(
                 source=str(self._source.path),
                 answer_id=line.answer.answer_id,
-                source_dtype=self._source.options.get("dtype"),
+                source_dtype=self._source.dtype,
                 approximate=replayed.approximate,
                 costs=self._costs,
                 server_sketch=host.sketch if host else None,

@@ -70,8 +70,14 @@ class Source:
         self.bench_name = reader.first.bench_name
         self.is_served = reader.first.is_served
         self.sampling = self.sampling_with({})
-        self.server_model: str | None = self.options.get("server_model")
-        """The name of the server's model, if a server wrote the text."""
+        self.server_record = {
+            key: self.options[key]
+            for key in ("server_model", "server_dtype")
+            if key in self.options
+        }
+        """If a server wrote the text, this holds the options that describe that server."""
+        self.dtype: str | None = self.options.get("server_dtype", self.options.get("dtype"))
+        """The floating-point type in which the text was decoded."""
         self.server_sketch = reader.first.replay.server_sketch if reader.first.replay else None
 
         # `planned` is the number of answers that the file should have. `truncation` is a warning if
@@ -132,7 +138,7 @@ class Source:
 
     def draft_options(self, draft: DraftOptions) -> DraftOptions:
         """Return `draft`, changed if necessary to suit the way in which the text was sampled."""
-        return for_a_servers_text(draft, self.sampling) if self.server_model else draft
+        return for_a_servers_text(draft, self.sampling) if self.server_record else draft
 
     def check_sampling(self, requested: SamplingOptions) -> None:
         """Refuse sampling options that differ from the file's. They would change the text."""

@@ -85,6 +85,7 @@ class TieJudge:
         self._temperature = self._settings.get("temperature", 0.0)
 
         dtypes = [getattr(torch, run.get("dtype", _DTYPE_IF_UNRECORDED)) for run in runs]
+        dtypes += [getattr(torch, run["server_dtype"]) for run in runs if "server_dtype" in run]
         dtypes.append(models.placement.dtype)
         if any(cache_dtype_of(run) == "bfloat16" for run in runs):
             dtypes.append(torch.bfloat16)

@@ -49,10 +49,17 @@ class Host:
             probe = _probe_tokens(target)
             states = self.server.probe(probe, "the probe").states
             self._require_our_model(probe, states)
+            if not options.server_model:  # With this option, the user vouches for the model.
+                self._require_our_name()
             self._num_inner_taps = states.shape[1] - 1
             self.taps = self._find_taps(options.server_taps)
             """The inner layers whose inputs the server returns, or None if they are not known."""
         self.sketch = sketch_of(states)
+        self.record = {
+            "server_model": self.server.model,
+            "server_dtype": str(states.dtype).removeprefix("torch."),
+        }
+        """What an answer file's options say about a server that wrote its text."""
         self._tolerance = tolerance_for(states)
 
     def gives(self, taps: Sequence[int]) -> bool:
@@ -142,9 +149,28 @@ class Host:
             ServerError,
         )
 
+    def _require_our_name(self) -> None:
+        """Check that the server loaded a model whose path ends as our target's does.
+
+        Only names can tell a model from its quantized forms, which have the same output layer.
+        """
+        target = self._target
+        our_paths = (target.name, target.files.folder, target.files.folder.resolve())
+        source = self.server.source
+        require(
+            _last_part(source) in map(_last_part, our_paths),
+            f"{self.server.url} runs {source}, but --base-model-path is {target.name}. Their "
+            "layers cannot be compared from here, so name the server's model there. If the two "
+            f"are the same, add --server-model {self.server.model}",
+        )
+
     def _find_taps(self, given: Sequence[int]) -> list[int] | None:
         """Return the server's inner taps, from its config, from the user or from their count."""
         last_layer = self._target.shape.layers
+        require(
+            all(0 <= tap <= last_layer for tap in given),
+            f"--server-taps must lie between 0 and {last_layer}, the target's number of layers",
+        )
         given_taps = sorted(set(given) - {last_layer}) if given else None
         stated = self.server.stated_taps()
         taps = given_taps if stated is None else sorted(set(stated) - {last_layer})
@@ -187,6 +213,11 @@ class Host:
                 f"does not say which; name its layers with --server-taps, or {fix}"
             )
         return EagleError(f"{self.server.url} has only the inner taps {self.taps}; {fix}")
+
+
+def _last_part(path: str | Path) -> str:
+    """Return the last part of a path or a Hub id, in lower case and without any `@revision`."""
+    return Path(path).name.partition("@")[0].lower()
 
 
 def _probe_tokens(target: HostedTarget) -> list[int]:

@@ -25,6 +25,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def find_gptq(stored: Checkpoint, settings: dict[str, Any]) -> dict[str, StoredMatrix]:
+    _refuse_rotation(settings)
     layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     if settings.get("is_marlin_format"):
         layout = "marlin"
@@ -52,6 +53,7 @@ def find_gptq(stored: Checkpoint, settings: dict[str, Any]) -> dict[str, StoredM
 
 
 def find_awq(stored: Checkpoint, settings: dict[str, Any]) -> dict[str, StoredMatrix]:
+    _refuse_rotation(settings)
     layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
     bits = settings.get("bits", _AWQ_BITS)
     require(
@@ -67,6 +69,14 @@ def find_awq(stored: Checkpoint, settings: dict[str, Any]) -> dict[str, StoredMa
         read = partial(_read_awq, stored, module, settings)
         matrices[f"{module}.weight"] = StoredMatrix(shape, _parts_of(module, stored), read)
     return matrices
+
+
+def _refuse_rotation(settings: dict[str, Any]) -> None:
+    """GPTQModel can store rotated weights, whose layers must then rotate their inputs too."""
+    rotation = settings.get("rotation")
+    require(
+        not rotation, f"it rotates activations as it runs ({rotation!r}), which is not supported"
+    )
 
 
 def _quantized_modules(stored: Checkpoint) -> list[str]:

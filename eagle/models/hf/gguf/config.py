@@ -6,6 +6,7 @@ settings are put back here.
 """
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -23,9 +24,13 @@ _LAYERS_OF_GEMMA3_27B = 62
 def save_config_and_tokenizer(file: GgufFile, folder: Path) -> None:
     path = file.path
     try:
-        with quietly():
-            config = transformers.AutoConfig.from_pretrained(path.parent, gguf_file=path.name)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
+        # transformers would also read any other model's tokenizer files that lie beside this file.
+        # So it is shown a folder that holds nothing but a link to the file.
+        with TemporaryDirectory() as alone, quietly():
+            Path(alone, path.name).symlink_to(path.resolve())
+            source: dict[str, Any] = {"gguf_file": path.name, "trust_remote_code": False}
+            config = transformers.AutoConfig.from_pretrained(alone, **source)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(alone, **source)
     except Exception as error:  # Its converters raise whichever error a missing key leads to.
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise EagleError(f"transformers cannot read the header of {path} ({cause})") from None
@@ -84,6 +89,7 @@ def _stated_scaling(file: GgufFile) -> dict[str, Any]:
         "attention_factor": file.setting("rope.scaling.yarn_attn_factor"),
         "beta_fast": file.setting("rope.scaling.yarn_beta_fast"),
         "beta_slow": file.setting("rope.scaling.yarn_beta_slow"),
+        "truncate": file.setting("rope.scaling.yarn_truncate"),
     }
     return {key: value for key, value in scaling.items() if value is not None}
 
