@@ -46,7 +46,7 @@ def load_frozen(
     """
     float32_paths = {*keep_float32, *float32_modules(model)}
     weights_since_release = 0
-    for path, module in list(model.named_modules()):
+    for path, module in _in_loading_order(model):
         module_placement = placement
         if path in float32_paths:
             module_placement = replace(placement, dtype=torch.float32)
@@ -75,6 +75,22 @@ def load_frozen(
                 module.fused = _TracedStack(module, placement.backend)
 
 
+def _in_loading_order(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """List the modules by path, with the largest linear layers first.
+
+    That is usually just the output layer. Its temporary copies then come while most of the model is
+    still absent, which lowers the peak of memory.
+    """
+    modules = dict(model.named_modules())
+    sizes = {
+        path: module.weight.numel()
+        for path, module in modules.items()
+        if isinstance(module, nn.Linear)
+    }
+    largest = max(sizes.values(), default=0)
+    return sorted(modules.items(), key=lambda item: sizes.get(item[0]) != largest)
+
+
 def _fill(
     path: str, module: nn.Module, read: ReadTensor, placement: Placement, *, will_be_packed: bool
 ) -> None:
@@ -99,6 +115,7 @@ def _read_joined(
     tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
     if will_be_packed and isinstance(tensor, QuantizedTensor):
         return tensor.to(placement.device, placement.dtype)  # Its reader has checked its values.
+    was_quantized = isinstance(tensor, QuantizedTensor)
     tensor = dequantized(tensor)
 
     # A matrix that is stored in a smaller dtype than the model's keeps that dtype in two cases:
@@ -110,8 +127,8 @@ def _read_joined(
     dtype = tensor.dtype if keeps_dtype else placement.dtype
 
     # The model needs its own copy, because the source behind `read` may go on using the tensor. No
-    # copy is made here if `torch.cat` has made one, or if packing a smaller dtype will.
-    is_copied_anyway = len(parts) > 1 or (will_be_packed and is_narrower)
+    # copy is made here if `torch.cat` or dequantizing made one, or packing a smaller dtype will.
+    is_copied_anyway = len(parts) > 1 or was_quantized or (will_be_packed and is_narrower)
     tensor = tensor.to(placement.device, dtype, copy=not is_copied_anyway)
     require(
         all(extreme.isfinite() for extreme in tensor.aminmax()),

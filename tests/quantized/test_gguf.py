@@ -14,6 +14,7 @@ import eagle
 from eagle import EagleError
 from eagle.models.gguf_files import GgufFiles
 from eagle.nn.quantized.gguf_file import GgufFile
+from eagle.nn.quantized.tensor import dequantized
 from tests import support
 from tests.quantized.matrices import random_blocks
 from tests.support import LLAMA3_ROPE, refusal, stock_greedy
@@ -235,3 +236,11 @@ def test_a_gguf_file_in_the_wrong_place_gets_advice():
         load("downloads")
     with pytest.raises(EagleError, match="--drafter-path"):
         load("downloads/tiny.gguf", drafter="auto", ea_model_path="downloads/tiny.gguf")
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q6_K", "Q5_K"])
+def test_a_matrix_that_is_read_in_parts_is_the_same(kind, monkeypatch):
+    file = GgufFile(write_gguf(kind=kind))
+    whole = dequantized(file.read_quantized("output.weight"))
+    monkeypatch.setattr("eagle.nn.quantized.ggml._BYTES_AT_ONCE", 5000)
+    assert torch.equal(dequantized(file.read_quantized("output.weight")), whole)

@@ -70,7 +70,7 @@ class Source:
         self.bench_name = reader.first.bench_name
         self.is_served = reader.first.is_served
         self.sampling = self.sampling_with({})
-        self.server_record = {
+        self.server_record: dict[str, str] = {
             key: self.options[key]
             for key in ("server_model", "server_dtype")
             if key in self.options

@@ -155,7 +155,7 @@ class Host:
         Only names can tell a model from its quantized forms, which have the same output layer.
         """
         target = self._target
-        our_paths = (target.name, target.files.folder, target.files.folder.resolve())
+        our_paths = (Path(target.name), target.files.folder, target.files.folder.resolve())
         source = self.server.source
         require(
             _last_part(source) in map(_last_part, our_paths),

@@ -6,13 +6,15 @@ common types are taken apart here, so that they can stay quantized. Each functio
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from eagle.nn.quantized.matrix import QuantizedMatrix, integer_matrix
+from eagle.nn.quantized.matrix import QuantizedMatrix, integer_matrix, join
 
 _GROUP_SIZE = 32
+_BYTES_AT_ONCE = 2**22
 
 
 def _float16(two_bytes: Tensor) -> Tensor:
@@ -126,3 +128,10 @@ BLOCK_READERS: dict[str, Callable[[Tensor], QuantizedMatrix]] = {
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
 }
+
+
+def read_blocks(type_name: str, blocks: Tensor) -> QuantizedMatrix:
+    """Take a matrix apart a few rows at a time, since that needs several temporary copies."""
+    rows_at_once = max(1, _BYTES_AT_ONCE // blocks[0].numel())
+    parts = [BLOCK_READERS[type_name](rows) for rows in blocks.split(rows_at_once)]
+    return cast(QuantizedMatrix, join(parts, torch.cat))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from eagle.errors import EagleError, first_line, import_extra, require
 from eagle.nn.checkpoint import Checkpoint, Stamp
-from eagle.nn.quantized.ggml import BLOCK_READERS
+from eagle.nn.quantized.ggml import BLOCK_READERS, read_blocks
 from eagle.nn.quantized.tensor import QuantizedTensor
 from eagle.utils.remembering import remembered
 
@@ -92,7 +92,7 @@ class GgufFile(Checkpoint):
         ggml_type = self._gguf.GGMLQuantizationType[type_name]
         if type_name in BLOCK_READERS and stored.dim() > 1:
             _, block_bytes = self._gguf.GGML_QUANT_SIZES[ggml_type]
-            matrix = BLOCK_READERS[type_name](stored.unflatten(-1, (-1, block_bytes)))
+            matrix = read_blocks(type_name, stored.unflatten(-1, (-1, block_bytes)))
             require(matrix.is_finite(), f"{name} in {self.path} holds values that are not finite")
             return QuantizedTensor(matrix)
         try:
