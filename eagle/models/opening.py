@@ -68,7 +68,8 @@ def open_target(
 
 
 def _open_files(name: str, only: Callable[[str], bool] | None) -> TargetFiles:
-    if name.lower().endswith(".gguf") and not Path(name).expanduser().is_dir():
+    path = Path(name).expanduser()
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
         from eagle.models.gguf_files import GgufFiles
 
         return GgufFiles(name)
