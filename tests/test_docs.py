@@ -28,6 +28,7 @@ OTHER_PROGRAMS_FLAGS = {
     "--base-model",
     "--base-path",
     "--bind",
+    "--compressor",
     "--directory",
     "--file-path",
     "--forms",

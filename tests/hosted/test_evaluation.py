@@ -172,6 +172,12 @@ def test_a_greedy_answer_that_is_not_the_models_is_refused(vllm, questions, caps
     assert "a greedy answer does not fit the hidden states" in message
 
 
+def test_a_sampled_answer_that_ignores_the_temperature_is_refused(vllm, questions, capsys):
+    vllm.fault = lambda number: "hot" if "seed" in vllm.bodies[-1] else None
+    flags = [*questions, *METHOD, *OUTPUT, "--temperature", 0.1, "--max-new-tokens", 32]
+    assert "a sampled answer does not fit" in refusal(capsys, "eval", *vllm.flags, *flags)
+
+
 def test_a_server_with_another_model_is_refused_before_any_answer(vllm, questions, capsys):
     model = AutoModelForCausalLM.from_pretrained(TOY / "target")
     support.randomize(model)

@@ -60,8 +60,8 @@ class Features:
         for (request, turn), features in zip(self.recordings, self._features, strict=True):
             sampling = request.sampling
             processors = models.processors(getattr(sampling, "generation_config", "auto"))
-            if sampling.temperature == 0 and not changes_logits(sampling, processors):
-                host.require_greedy_answer(turn.token_ids, features)
+            if not changes_logits(sampling, processors):
+                host.require_own_answer(turn.token_ids, features, sampling.temperature)
 
     def _compute(self, models: Models, wants_keys_and_values: bool) -> None:
         decoder = models.decoder

@@ -48,7 +48,7 @@ def check_sampling(sampling: SamplingParams, processors: Processors) -> None:
 
 
 def changes_logits(sampling: SamplingParams, processors: Processors) -> bool:
-    """Say whether a greedy answer may differ from the target's best tokens."""
+    """Say whether an answer's tokens are picked from anything but the target's own logits."""
     has_penalty = sampling.repetition_penalty not in (None, 1)
     others = ("presence_penalty", "frequency_penalty", "min_new_tokens", "logit_bias")
     has_others = any(getattr(sampling, name) for name in (*others, *_UNSENDABLE_OPTIONS))

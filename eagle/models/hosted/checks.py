@@ -12,6 +12,8 @@ Not all need be, because the server may round differently, or apply a repetition
 """
 # A token counts as the best one if its logit is within this many standard deviations of the best.
 _TIE_MARGIN = 0.1
+# A token counts as unlikely if it lies in a tail of the distribution that has only this probability.
+_UNLIKELY_TAIL = 0.002
 _SKETCH_NUMBERS = 96  # A sketch keeps this many numbers of each of at most `_SKETCH_TAPS` taps.
 _SKETCH_TAPS = 4
 
@@ -26,6 +28,16 @@ def count_best_tokens(logits: Tensor, tokens: Sequence[int]) -> int:
     ids = torch.tensor(tokens).clamp(0, logits.shape[1] - 1)
     gaps_to_best = logits.amax(1) - logits.gather(1, ids[:, None])[:, 0]
     return int((gaps_to_best <= _TIE_MARGIN * logits.std(1)).sum())
+
+
+def count_unlikely_tokens(logits: Tensor, tokens: Sequence[int], temperature: float) -> int:
+    """Count the `tokens` that sampling from their row of `logits` would hardly ever draw."""
+    logits = logits.float().cpu()
+    chosen = logits.gather(1, torch.tensor(tokens)[:, None])
+    # The margin allows for the server's rounding, which a low temperature would magnify.
+    is_in_tail = logits <= chosen + _TIE_MARGIN * logits.std(1, keepdim=True)
+    tails = ((logits / temperature).softmax(1) * is_in_tail).sum(1)
+    return int((tails < _UNLIKELY_TAIL).sum())
 
 
 def sketch_of(states: Tensor) -> Sketch:

@@ -14,6 +14,7 @@ from eagle.models.hosted.checks import (
     MIN_AGREEMENT,
     Sketch,
     count_best_tokens,
+    count_unlikely_tokens,
     sketch_of,
     sketches_agree,
 )
@@ -28,6 +29,8 @@ _PROBE_PREFIXES = 8  # The server's greedy token is compared after this many pre
 # An answer is checked at this many of its tokens, and not at all if it has fewer than the minimum.
 _CHECKED_TOKENS = 32
 _MIN_CHECKED_TOKENS = 4
+# True sampling gives more unlikely tokens than this in fewer than one of 100 million answers.
+_MAX_UNLIKELY_TOKENS = 4
 
 _log = logging.getLogger(__name__)
 
@@ -91,13 +94,28 @@ class Host:
         self.server.require_unchanged()
         return features
 
-    def require_greedy_answer(self, answer: Sequence[int], features: Tensor) -> None:
-        """Refuse an answer that is not greedy under the model that gave its text's features."""
+    def require_own_answer(
+        self, answer: Sequence[int], features: Tensor, temperature: float
+    ) -> None:
+        """Refuse an answer that the model which gave its text's features would not have written."""
         if len(answer) < _MIN_CHECKED_TOKENS:
             return
         places = torch.linspace(0, len(answer) - 1, _CHECKED_TOKENS).long().unique().tolist()
         logits = self._logits(features[-len(answer) :][places])
-        num_best = count_best_tokens(logits, [answer[place] for place in places])
+        tokens = [answer[place] for place in places]
+        if temperature > 0:
+            num_unlikely = count_unlikely_tokens(logits, tokens, temperature)
+            require(
+                num_unlikely <= _MAX_UNLIKELY_TOKENS,
+                f"a sampled answer does not fit the hidden states of {self.server.url}: "
+                f"{num_unlikely} of {len(places)} checked tokens are nearly impossible at "
+                f"temperature {temperature}. vLLM's CPU build samples wrongly in this way; see "
+                "docs/how-to/large-targets.md",
+                ServerError,
+            )
+            return
+
+        num_best = count_best_tokens(logits, tokens)
         require(
             num_best >= MIN_AGREEMENT * len(places),
             f"a greedy answer does not fit the hidden states of {self.server.url}: they give only "
