@@ -12,7 +12,7 @@ Not all need be, because the server may round differently, or apply a repetition
 """
 # A token counts as the best one if its logit is within this many standard deviations of the best.
 _TIE_MARGIN = 0.1
-# A token counts as unlikely if it lies in a tail of the distribution that has only this probability.
+# A token counts as unlikely if it lies in a tail of the distribution with only this probability.
 _UNLIKELY_TAIL = 0.002
 _SKETCH_NUMBERS = 96  # A sketch keeps this many numbers of each of at most `_SKETCH_TAPS` taps.
 _SKETCH_TAPS = 4
