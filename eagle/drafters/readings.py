@@ -55,8 +55,10 @@ def best_reading(
     readings = head.readings  # The default meaning of the config comes first.
     if len(readings) > 1 and models.host:
         # Without any reading that the server's taps allow, the default one leads to a clear error.
-        gives = models.host.gives
-        possible = [each for each in readings if gives(each.config.taps_in(models.target.shape))]
+        shape = models.target.shape
+        possible = [
+            reading for reading in readings if models.host.gives(reading.config.taps_in(shape))
+        ]
         readings = possible or readings[:1]
     if len(readings) == 1:
         return readings[0]

@@ -13,7 +13,7 @@ from torch import Tensor
 from eagle.gpu_check.exactness import Case
 from eagle.gpu_check.timing import REPEATS, SpeedTest
 from eagle.models.placement import Placement
-from eagle.nn.quantized.matrix import CodeType
+from eagle.nn.quantized.matrix import CodeType, join_nibbles
 from eagle.options import DraftOptions
 
 _GROUP_SIZE = 32
@@ -42,8 +42,7 @@ def _in_gptq(module: str, weight: Tensor) -> _Tensors:
     codes = (groups / scales + zero_points).round().clamp(0, _INT4_MAX)
 
     def in_words(nibbles: Tensor) -> Tensor:
-        nibbles = nibbles.to(torch.uint8)
-        return (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).contiguous().view(torch.int32)
+        return join_nibbles(nibbles.to(torch.uint8)).contiguous().view(torch.int32)
 
     return {
         f"{module}.qweight": in_words(codes.flatten(1)).T.contiguous(),
@@ -123,4 +122,8 @@ def time_each_type(fields: dict[str, Any], placement: Placement) -> dict[str, fl
 
     time_once()  # This first pass compiles and warms up.
     passes = [time_once() for _ in range(REPEATS)]
-    return {name: round(statistics.median(each[name] for each in passes), 3) for name in passes[0]}
+    medians = {}
+    for name in passes[0]:
+        milliseconds = [times[name] for times in passes]
+        medians[name] = round(statistics.median(milliseconds), 3)
+    return medians

@@ -113,9 +113,9 @@ def _read_joined(
     """Read the stored parts of one tensor, and return them joined, on the placement's device."""
     parts = [read(name) for name in names]
     tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
-    if will_be_packed and isinstance(tensor, QuantizedTensor):
-        return tensor.to(placement.device, placement.dtype)  # Its reader has checked its values.
     was_quantized = isinstance(tensor, QuantizedTensor)
+    if will_be_packed and was_quantized:
+        return tensor.to(placement.device, placement.dtype)  # Its reader has checked its values.
     tensor = dequantized(tensor)
 
     # A matrix that is stored in a smaller dtype than the model's keeps that dtype in two cases:

@@ -69,9 +69,10 @@ def locate(name: str, only: _TensorFilter | None = None) -> Path:
         folder = _from_the_hub(name, only)
 
     has_a_config = any((folder / config).is_file() for config in _CONFIGS)
-    gguf_file = min(folder.glob("*.gguf"), default=None)
-    advice = f"; name one of its GGUF files, such as {gguf_file}" if gguf_file else ""
-    require(has_a_config, f"{name} has no config.json{advice}")
+    if not has_a_config:
+        gguf_file = min(folder.glob("*.gguf"), default=None)
+        advice = f"; name one of its GGUF files, such as {gguf_file}" if gguf_file else ""
+        raise EagleError(f"{name} has no config.json{advice}")
     return folder
 
 

@@ -55,6 +55,8 @@ class HostOptions(ServerOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         given = [
-            flag(each.name) for each in fields(self) if getattr(self, each.name) != each.default
+            flag(option.name)
+            for option in fields(self)
+            if getattr(self, option.name) != option.default
         ]
         require(self.server or not given, f"{some_of(given)} can be used only with --server")

@@ -117,21 +117,25 @@ class Client:
         """Return the name of the model to ask for: --server-model, or the server's only model."""
         if self._options.server_model:
             return self._options.server_model
-        models = self.retrying(lambda: self.call("/v1/models", _Models))
-        names = [model.id for model in models.data]
+        names = [model.id for model in self._listed_models()]
         require(len(names) == 1, f"{self.url} serves {some_of(names)}; choose with --server-model")
         return names[0]
 
     def context_length(self, model_name: str) -> int | None:
         """Return the most tokens that a model's texts may have on the server, if it states that."""
-        models = self.retrying(lambda: self.call("/v1/models", _Models))
-        return next((model.max_model_len for model in models.data if model.id == model_name), None)
+        return self._entry_of(model_name).max_model_len
 
     def source_of(self, model_name: str) -> str:
         """Return the folder or the Hub id that the server loaded a model from, or else its name."""
-        models = self.retrying(lambda: self.call("/v1/models", _Models))
-        roots = (model.root for model in models.data if model.id == model_name and model.root)
-        return next(roots, model_name)
+        return self._entry_of(model_name).root or model_name
+
+    def _listed_models(self) -> list[_Model]:
+        return self.retrying(lambda: self.call("/v1/models", _Models)).data
+
+    def _entry_of(self, model_name: str) -> _Model:
+        """Return what the server states about a model. Of an unlisted one, it states nothing."""
+        entries = (model for model in self._listed_models() if model.id == model_name)
+        return next(entries, _Model(id=model_name))
 
     def retrying(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it raises no `Fault`, or until --server-retries are used up."""

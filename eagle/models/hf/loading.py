@@ -118,8 +118,8 @@ class _UnreadTensor:
 
 def _forget_quantization(config: Any) -> None:
     """Make transformers build ordinary layers for a config that names a quantization."""
-    for each in (config, config.get_text_config()):
-        vars(each).pop("quantization_config", None)
+    for section in (config, config.get_text_config()):
+        vars(section).pop("quantization_config", None)
 
 
 def _from_pretrained(files: TargetFiles, **options: Any) -> Any:

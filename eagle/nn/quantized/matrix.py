@@ -149,6 +149,11 @@ def split_nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed & 0x0F, packed >> 4], -1).flatten(-2)
 
 
+def join_nibbles(nibbles: Tensor) -> Tensor:
+    """Undo `split_nibbles`."""
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
 def integer_matrix(
     integers: Tensor, bits: int, scales: Tensor, group_size: int, offsets: Tensor | None = None
 ) -> QuantizedMatrix:
@@ -156,8 +161,7 @@ def integer_matrix(
     integers = integers.to(torch.int8).contiguous()
     if bits > 4 or integers.shape[-1] % 2:
         return QuantizedMatrix("int8", integers.view(torch.uint8), scales, group_size, offsets)
-    nibbles = (integers + INT4_BIAS).view(torch.uint8)
-    codes = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+    codes = join_nibbles((integers + INT4_BIAS).view(torch.uint8))
     return QuantizedMatrix("int4", codes, scales, group_size, offsets)
 
 

@@ -175,9 +175,11 @@ class GgufTensors(CheckpointView):
 
 def _recipes(file: GgufFile, config: Any) -> dict[str, _Recipe]:
     transforms = ARCHITECTURES[file.architecture](config)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
-    converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    converter_of = {
+        pattern: converter for converter in converters for pattern in converter.source_patterns
+    }
 
     sources: dict[str, dict[str, str]] = defaultdict(dict)
     for stored_name in file.shapes:
