@@ -37,6 +37,7 @@ _ADDED_TRAINING_OPTIONS: Options = {
     "batch_tokens": None,
     "confidence_weight": 0.0,
     "eval_text": "decoded",
+    "on_policy": False,
 }
 # These options of the logits processors change an answer's text. They are checked whenever two runs
 # are compared. `generation_config` is left out, because `own_processors` records its effect.

@@ -31,6 +31,8 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "mlp": "eagle.drafters.head:HeadLoader",
         "dflash": "eagle.drafters.head:HeadLoader",
         "dspark": "eagle.drafters.head:HeadLoader",
+        "domino": "eagle.drafters.head:HeadLoader",
+        "peagle": "eagle.drafters.head:HeadLoader",
         "mtp": "eagle.drafters.head:HeadLoader",
         "assistant": "eagle.drafters.assistant:AssistantLoader",
         "head": "eagle.drafters.head:HeadLoader",
@@ -59,17 +61,21 @@ REGISTRY: dict[Kind, dict[str, str]] = {
     "head": {
         "eagle1": "eagle.heads.eagle.eagle1:Eagle1Head",
         "eagle3": "eagle.heads.eagle.eagle3:Eagle3Head",
+        "peagle": "eagle.heads.eagle.peagle:PEagleHead",
         "medusa": "eagle.heads.medusa:MedusaHead",
         "mlp": "eagle.heads.mlp:MlpHead",
         "dflash": "eagle.heads.block.dflash:DFlashHead",
         "dflash2": "eagle.heads.block.dflash2:DFlash2Head",
         "dspark": "eagle.heads.block.dspark:DSparkHead",
+        "domino": "eagle.heads.block.domino:DominoHead",
         "mtp": "eagle.heads.mtp.head:MtpHead",
     },
     "loss": {
         "cross_entropy": "eagle.train.losses:cross_entropy",
         "total_variation": "eagle.train.losses:total_variation",
         "lk": "eagle.train.losses:lk",
+        "reverse_kl": "eagle.train.losses:reverse_kl",
+        "chained-tv": "eagle.train.losses:ChainedTotalVariation",
     },
     "scorer": {
         "number": "eagle.evaluation.analysis.scorers:number",
@@ -83,7 +89,7 @@ REGISTRY: dict[Kind, dict[str, str]] = {
 ADAPTING_LOADER = "eagle.train.adapting.loader:AdaptingLoader"
 
 # This matches `name` or `package.module:Name`, and then optional arguments in parentheses.
-_PART_PATTERN = re.compile(r"(?P<name>\w+|\w+(\.\w+)*:\w+)(\((?P<arguments>.*)\))?", re.DOTALL)
+_PART_PATTERN = re.compile(r"(?P<name>[\w-]+|\w+(\.\w+)*:\w+)(\((?P<arguments>.*)\))?", re.DOTALL)
 _LITERAL_TYPES = (bool, int, float, str, tuple, list, type(None))
 
 

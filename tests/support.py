@@ -54,6 +54,7 @@ TOY_QUESTIONS = [
 
 # These drafters suit a Llama target and learn nothing. tests/methods/test_lossless.py has them all.
 DRAFTERS = [name for name in REGISTRY["drafter"] if name not in ("head", "assistant", "memory")]
+PEAGLE = {"num_depths": 4, "eagle_aux_hidden_state_layer_ids": [0, 1]}
 BIGRAM = "bigram_drafter:BigramDrafter"
 SCHEDULES = ["fixed", *REGISTRY["schedule"]]
 RULES = {name: build_rule(SamplingOptions(accept=name)) for name in REGISTRY["accept"]}
@@ -277,6 +278,7 @@ def random_block(folder, target_shape, kind, vocabulary=None, layer=(), **change
     fields = DFlashHead.new_fields(target_shape, draft_vocab_size=size, num_layers=2, block_size=5)
     fields["transformer_layer_config"].update(layer)
     small = {"markov_rank": 8, "enable_confidence_head": False, "selector_rank": 8}
+    small |= {"gru_hidden_dim": 12, "emb_dim": 8}
     fields |= {key: value for key, value in small.items() if key in named.cls.own_keys}
     fields |= {"speculators_model_type": kind, **changes}
     return _save_random(folder, named, fields, vocabulary).requires_grad_(False)

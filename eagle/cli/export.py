@@ -24,7 +24,9 @@ class ExportOptions:
     head: Positional[str]
     """The head's folder or Hub id, or `bundled`. It may be in any layout that this project
     loads."""
-    to: Literal["eagle", "dflash", "llama.cpp", "sglang", "speculators", "target", "vllm"]
+    to: Literal[
+        "eagle", "dflash", "llama.cpp", "sglang", "specforge", "speculators", "target", "vllm"
+    ]
     """The engine to write for. `eagle` means upstream EAGLE, and `dflash` means z-lab's library.
     `target` is for an MTP head, and writes a copy of `--base-model-path` with the head inside."""
     output_dir: Annotated[Path, arg(aliases=["-o"])]

@@ -25,7 +25,7 @@ from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.files import OFFSETS, Fields, Tensors, as_offsets
 from eagle.heads.validation import checked_values
 from eagle.nn.architecture import Architecture
-from eagle.nn.cache import Attention, CachedAttention
+from eagle.nn.cache import Attention, CachedAttention, KVCache
 from eagle.nn.layer import Attend
 from eagle.nn.packing import Causal, Packing, torch_causal
 from eagle.nn.weights import stored_tensors
@@ -59,6 +59,15 @@ class Level(NamedTuple):
     That is 1 minus the total variation distance between their distributions. It is None unless
     the head or the loss sets `reads_acceptance`.
     """
+
+
+class LevelInputs(NamedTuple):
+    """What the drafts of a training batch read at one level, each at the column it has reached."""
+
+    tokens: Tensor
+    """The token ids `[rows, columns]`."""
+    embeddings: Tensor
+    """Their embeddings `[rows, columns, embedding_size]`."""
 
 
 class Head(nn.Module, ABC):
@@ -362,6 +371,14 @@ class Head(nn.Module, ABC):
         """
         return {}
 
+    def bias_loss_weights(self, progress: float) -> tuple[float, float]:
+        """Return the weights of the token loss on the logits with their bias, and without it.
+
+        This concerns a head that has a `bias_weight`. `progress` runs from 0 to 1 over a training
+        run. By default, the loss without the bias counts only if `ranks_without_bias` is set.
+        """
+        return 1.0, float(self.ranks_without_bias)
+
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
         """Return a scale factor for each layer whose inputs or outputs are far from magnitude 1.
 
@@ -462,8 +479,36 @@ class Head(nn.Module, ABC):
 class PackedHead(Head):
     """A head that trains on all the texts of a batch at once, packed end to end in one row.
 
-    A subclass defines `unroll_from`, which takes such a row. It need not define `unroll`.
+    A subclass defines `unroll_along`, which takes such a row. It need not define `unroll`.
     """
+
+    @abstractmethod
+    def unroll_along(
+        self,
+        starts: Tensor,
+        inputs_of: Callable[[int], LevelInputs],
+        features: Tensor,
+        levels: int,
+        causal: Causal,
+    ) -> Iterator[Tensor]:
+        """Do what `unroll_from` does, for drafts that read `inputs_of(level)` at each level.
+
+        Level 0 always reads the text. In on-policy training, a deeper level reads the tokens that
+        the head has chosen. So a level's inputs exist only once the level above has been yielded.
+        """
+
+    def unroll_from(
+        self,
+        starts: Tensor,
+        tokens: Tensor,
+        embeddings: Tensor,
+        features: Tensor,
+        levels: int,
+        causal: Causal,
+    ) -> Iterator[Tensor]:
+        """Call `unroll_along` with drafts that read the text's tokens at every level."""
+        text = LevelInputs(tokens, embeddings)
+        return self.unroll_along(starts, lambda level: text, features, levels, causal)
 
     def unroll(
         self,
@@ -526,6 +571,12 @@ class HeadDrafter(Drafter):
         if self.start_compiled:
             return self.start_compiled(rows)
         return self.head.start_drafting(self, rows, capacity)
+
+    def new_cache(self, rows: int) -> KVCache:
+        """Return an empty key-value cache, for a built-in head whose config has a `shape`."""
+        dtype_and_device = self.like
+        store = self.pages.store()
+        return KVCache(self.head.config.shape, rows, store, dtype_and_device, self.attention)
 
     def guess(self, readout: Tensor, level: int = 0) -> Guess:
         """Turn the frontier's readouts `[rows, nodes, width]` into the result of `Drafting.guess`.

@@ -29,8 +29,8 @@ from eagle.utils.files import remove_partial_files
 _MIN_GEMMA_VOCAB_SIZE = 256_000
 
 # These engines give a head the target's features at every position of an image. vLLM also serves
-# speculators' layout, and an MTP head that is stored in its target.
-_ENGINES_WITH_IMAGES = ("sglang", "speculators", "target", "vllm")
+# speculators' layout, and an MTP head that is stored in its target. SGLang serves SpecForge's.
+_ENGINES_WITH_IMAGES = ("sglang", "specforge", "speculators", "target", "vllm")
 
 
 def export(
@@ -60,7 +60,10 @@ def export(
 
     files = _without_copies_of_target(head.files(), target_tensors)
     embedding_scale = _embedding_scale(head, target)
-    converted = write_layout(Export(head.kind.name, files, engine, target, embedding_scale))
+    read_embeddings = target_tensors.get(EMBEDDINGS)
+    converted = write_layout(
+        Export(head.kind.name, files, engine, target, embedding_scale, read_embeddings)
+    )
     tensors = file_tensors(head.kind, converted)  # This also refuses weights that are not finite.
     _say_how_images_are_fed(head, engine)
     if write is not None:

@@ -13,7 +13,7 @@ decoding.
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import torch
@@ -23,7 +23,7 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import describe, take, to_device
 from eagle.errors import require
-from eagle.heads.base import HeadDrafter, PackedHead
+from eagle.heads.base import HeadDrafter, LevelInputs, PackedHead
 from eagle.nn.layer import Attend
 from eagle.nn.packing import Causal
 
@@ -68,11 +68,10 @@ class StepHead(PackedHead):
     def level_readout(self, state: Tensor, level: int) -> Tensor:
         return self.readout(state, level)
 
-    def unroll_from(
+    def unroll_along(
         self,
         starts: Tensor,
-        tokens: Tensor,
-        embeddings: Tensor,
+        inputs_of: Callable[[int], LevelInputs],
         features: Tensor,
         levels: int,
         causal: Causal,
@@ -86,6 +85,7 @@ class StepHead(PackedHead):
         for level in range(levels):
             if level > 0:
                 state = state.roll(1, dims=1)  # Each draft moves on to the next position.
+            tokens, embeddings = inputs_of(level)
             state = self(tokens, embeddings, state, level)
             # `tokens` is [rows, n], where n counts the drafts. Each draft must get one vector.
             require(

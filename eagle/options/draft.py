@@ -37,10 +37,10 @@ class DraftOptions:
     """
 
     drafter: PartName = "auto"
-    """The drafter: `head`, `eagle`, `dflash`, `dspark`, `medusa`, `mlp`, `mtp`, `assistant`,
-    `model`, `lookup`, `memory` or a plug-in. Join several with +. `none` is plain decoding. `auto`
-    uses the head or the draft model that is given, or else the target's own MTP head. Under `--tree
-    auto`, it also adds `lookup`."""
+    """The drafter: `head`, `eagle`, `peagle`, `dflash`, `dspark`, `domino`, `medusa`, `mlp`,
+    `mtp`, `assistant`, `model`, `self`, `lookup`, `memory` or a plug-in. Join several with +.
+    `none` is plain decoding. `auto` uses the head or the draft model that is given, or else the
+    target's own MTP head. Under `--tree auto`, it also adds `lookup`."""
     ea_model_path: str | None = None
     """The trained head, as a folder or a Hub id. The default target has a bundled head."""
     drafter_path: str | None = None

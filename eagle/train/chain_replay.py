@@ -29,7 +29,7 @@ _MAX_ANCHORS = 1024
 def accepted_lengths(unroller: Unroller, head: Head, batch: TrainingBatch, levels: int) -> Tensor:
     """For the draft from each column, count the right tokens before its first wrong one: [length].
 
-    `batch` holds one conversation. The result is 0 at columns outside its answers.
+    The result is 0 at the columns that do not count towards the loss.
     """
     output_matrices = unroller.output_matrices(head, batch)
     lengths = torch.zeros(len(batch.loss_weights), dtype=torch.long)

@@ -267,7 +267,7 @@ class _Gradients:
         logit_gradient = logit_gradient.to(matrix.dtype)
 
         if self.of_matrices is not None:
-            largest_weight = weights.max().clamp(min=1e-30)
+            largest_weight = weights.abs().max().clamp(min=1e-30)
             relative_weights = weights / largest_weight
             weighted_readouts = (readouts * relative_weights[:, None]).to(matrix.dtype)
             matrix_gradient = logit_gradient.T @ weighted_readouts

@@ -16,8 +16,9 @@ A draft normally begins at every column. Some heads draft only from anchors, whi
 chosen at random.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -62,25 +63,45 @@ class Drafts:
         """
         has_weight = self.weights > 0
         chances = chances.where(has_weight, 1)
-        chance_so_far = self._scan_drafts(_product_so_far, chances, neutral_value=1)
-        return self._scan_drafts(_sum_to_the_end, chance_so_far * has_weight, neutral_value=0)
+        chance_so_far = self.along_each_draft(_product_so_far, chances, neutral_value=1)
+        return self.along_each_draft(_sum_to_the_end, chance_so_far * has_weight, neutral_value=0)
 
-    def _scan_drafts(
+    def along_each_draft(
         self, scan: Callable[[Tensor], Tensor], values: Tensor, neutral_value: float
     ) -> Tensor:
         """Apply a cumulative `scan` along each draft's diagonal of `values` [levels, columns].
 
-        The scan sees `neutral_value` wherever a draft crosses a dropped column.
+        `scan` takes and returns a tensor [levels, drafts]. It sees `neutral_value` wherever a draft
+        crosses a dropped column.
         """
         levels = len(values)
         width = self.batch_length + levels - 1  # The last drafts run past the end of the batch.
         all_columns = values.new_full((levels, width), neutral_value)
         all_columns.index_copy_(1, self.columns, values)
 
-        # In this view, the next level is also one column to the right, so each draft is vertical.
-        diagonals = all_columns.as_strided((levels, self.batch_length), (width + 1, 1))
-        diagonals.copy_(scan(diagonals))
-        return all_columns[:, self.columns]
+        # At level k, the draft that began at column t has reached column t + k.
+        starts = torch.arange(self.batch_length, device=values.device)
+        reached_columns = starts + torch.arange(levels, device=values.device)[:, None]
+        scanned = scan(all_columns.gather(1, reached_columns))
+        return all_columns.scatter(1, reached_columns, scanned)[:, self.columns]
+
+
+class DraftsWithTargets(NamedTuple):
+    """A head's drafts, and what the target made of the tokens that they have read."""
+
+    drafts: Drafts
+    tokens: Tensor
+    """The token that the drafts read last at each column: [columns]."""
+    target_features: Tensor
+    """The target's last hidden state at each of `tokens`: [columns, hidden]."""
+    is_rejected: Tensor | None = None
+    """For on-policy drafts, the entries whose token the target rejects: [levels, columns]."""
+
+    @staticmethod
+    def along_the_text(drafts: Drafts, batch: TrainingBatch) -> "DraftsWithTargets":
+        """Add the targets to drafts that have read the text's own tokens."""
+        tokens = batch.next_tokens[0, drafts.columns]  # A batch is packed into a single row.
+        return DraftsWithTargets(drafts, tokens, batch.next_features[0, drafts.columns])
 
 
 @dataclass(frozen=True)
@@ -105,8 +126,19 @@ class Unroller:
         embeddings = models.embeddings().to(device)
         return Unroller(embeddings, teacher, draft_vocabulary.to(device), packing)
 
-    def drafts(self, head: Head, batch: TrainingBatch, levels: int) -> Drafts:
-        """Let `head` draft `levels` levels from each column of `batch` at which a draft begins."""
+    def drafts(
+        self,
+        head: Head,
+        batch: TrainingBatch,
+        levels: int,
+        unroll: Callable[..., Iterator[Tensor]] | None = None,
+    ) -> Drafts:
+        """Let `head` draft `levels` levels from each column of `batch` at which a draft begins.
+
+        If `unroll` is given, it is called in place of `head.unroll_from`.
+        """
+        if unroll is None:
+            unroll = head.unroll_from
         device = batch.next_tokens.device
         dtype = next(head.parameters()).dtype
         packing = replace(self.packing, lengths=batch.lengths)
@@ -123,7 +155,7 @@ class Unroller:
         embeddings = self.embeddings[batch.next_tokens].to(dtype)
         features = batch.features.to(dtype)
         with without_cudnn():
-            level_readouts = head.unroll_from(
+            level_readouts = unroll(
                 starts[None], batch.next_tokens, embeddings, features, levels, packing
             )
             readouts = torch.stack([readout[0, columns] for readout in level_readouts])

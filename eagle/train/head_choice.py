@@ -14,7 +14,8 @@ from eagle.heads.storage import StoredHead
 from eagle.models.loaded import Models
 from eagle.options import flag
 from eagle.train.copied_layers import check_copied_layers
-from eagle.train.losses import find_loss
+from eagle.train.losses import find_loss, over_levels_of
+from eagle.train.on_policy import check_head_can_train_on_policy
 from eagle.train.options import HeadOptions, Hyperparameters, TrainOptions
 
 # These options set the shape of a new head. It is an error to give one that the kind of head does
@@ -27,6 +28,8 @@ _SHAPE_OPTIONS = (
     "num_layers",
     "block_size",
     "markov_rank",
+    "gru_hidden_dim",
+    "emb_dim",
 )
 
 _log = logging.getLogger(__name__)
@@ -73,7 +76,9 @@ def choose_head(options: TrainOptions, models: Models) -> HeadChoice:
     empty_head = kind.empty(config)
     if options.shape.copy_layers:
         check_copied_layers(options.shape.copy_layers, empty_head, target)
-    find_loss(options.training.loss)  # This refuses a broken plug-in before the data is read.
+    _check_loss(options.training)
+    if options.training.on_policy:
+        check_head_can_train_on_policy(empty_head, kind.name)
     settings = _with_defaults_of(empty_head, options)
     _check_settings(settings, options.training, empty_head, kind.name)
     return HeadChoice(kind, fields, config, taps, settings, start_head)
@@ -142,6 +147,17 @@ def _with_defaults_of(head: Head, options: TrainOptions) -> Hyperparameters:
     if settings.eval_text is None:
         settings = replace(settings, eval_text="decoded" if options.runs_target else "stored")
     return settings
+
+
+def _check_loss(settings: Hyperparameters) -> None:
+    """Refuse a broken plug-in loss, or options that the loss rules out, before the data is read."""
+    loss = find_loss(settings.loss)
+    if over_levels_of(loss):
+        require(
+            not (settings.on_policy or settings.tv_weight or settings.level_weights == "d-pace"),
+            f"--loss {settings.loss} weighs the levels of a draft by itself, so it rules out "
+            "--on-policy, --tv-weight and --level-weights d-pace",
+        )
 
 
 def _check_settings(

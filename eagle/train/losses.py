@@ -32,6 +32,12 @@ def total_variation(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
     return torch.linalg.vector_norm(difference, ord=1, dim=-1) / 2
 
 
+def reverse_kl(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
+    """Return KL(q || p), which is large where the draft favours a token and the target does not."""
+    log_q = draft_logits.log_softmax(-1)
+    return torch.linalg.vecdot(log_q.exp(), log_q - target_logits.log_softmax(-1))
+
+
 def lk(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
     """Return the LK loss (Samarin et al., 2026): lambda KL(p || q) + (1 - lambda) TV(q, p).
 
@@ -45,6 +51,28 @@ def lk(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
     acceptance = 1 - variation.detach()
     divergence_share = (-_LK_ETA * acceptance).exp()
     return variation.lerp(divergence, divergence_share)
+
+
+class ChainedTotalVariation:
+    """The share of a chain of sampled drafts that is expected to be rejected.
+
+    With a_i = 1 - TV(q, p) at level i, the first j drafts are all accepted with the probability
+    a_1 ... a_j. The loss is 1 less the mean of those products over j. A deep level thus counts only
+    as far as the draft is likely to reach it, so the loss needs no level weights.
+    """
+
+    def __call__(self, draft_logits: Tensor, target_logits: Tensor) -> Tensor:
+        return total_variation(draft_logits, target_logits)
+
+    def over_levels(self, losses: Tensor) -> Tensor:
+        """Turn the total variations [levels, drafts] into each level's share of the loss."""
+        chance_of_acceptance = (1 - losses).cumprod(0)
+        return (1 - chance_of_acceptance) / len(losses)
+
+
+def over_levels_of(loss: Loss) -> Callable[[Tensor], Tensor] | None:
+    """Return the method with which a loss combines the levels of a draft, if it has one."""
+    return getattr(loss, "over_levels", None)
 
 
 def find_loss(name: str) -> Loss:
@@ -62,4 +90,13 @@ def find_loss(name: str) -> Loss:
             "one loss for each token: [3]"
         )
     require(result.requires_grad, f"--loss {name} has no gradient with respect to draft_logits")
+
+    over_levels = over_levels_of(loss)
+    if over_levels:
+        combined = over_levels(torch.full((2, 3), 0.5))
+        require(
+            isinstance(combined, Tensor) and combined.shape == (2, 3),
+            f"--loss {name}: over_levels() returned {describe(combined)} for losses of [2, 3], "
+            "but it must keep that shape",
+        )
     return loss

@@ -14,7 +14,8 @@ and f the target's. The loss is
 The weights w select the answers' tokens, and make the sum over t a mean. EAGLE-1's paper has one
 level, and L = L_reg + 0.1 L_cls. EAGLE-3's paper drops the regression loss. It trains several
 levels, each of which reads the head's own output from the level before. D-PACE (see `d_pace`)
-replaces level_decay^k by weights that depend on the drafts.
+replaces level_decay^k by weights that depend on the drafts. `token_loss.py` computes the first two
+terms, and describes their other forms.
 
 Per-token values are tensors [levels, columns], which hold only the columns that count towards the
 loss. `drafts.py` describes that layout. A readout is the head's output vector, which an output
@@ -34,13 +35,15 @@ from eagle.core.tensors import describe
 from eagle.errors import require
 from eagle.heads.base import Head, Level
 from eagle.heads.feature_statistics import FeatureStatistics
-from eagle.train.chunked_loss import ChunkedLoss, LossFactors, Targets, TokenScores
+from eagle.train.chunked_loss import Targets, TokenScores
 from eagle.train.data.batches import TrainingBatch
-from eagle.train.drafts import Drafts, Unroller
+from eagle.train.drafts import Drafts, DraftsWithTargets, Unroller
 from eagle.train.label_scores import score_labels
 from eagle.train.losses import find_loss
 from eagle.train.metrics import Metrics
+from eagle.train.on_policy import OnPolicy
 from eagle.train.options import Hyperparameters
+from eagle.train.token_loss import TokenLoss
 
 _BUILT_IN_TERMS = ("feature", "token", "tv")
 
@@ -49,7 +52,7 @@ class Objective(nn.Module):
     """A head together with its loss. This is the module that the optimizer trains.
 
     The defaults that depend on the kind of head must already be filled into `settings`, as they are
-    in `Setup.settings`.
+    in `Setup.settings`. With `on_policy`, the head is trained on its own drafts.
     """
 
     def __init__(
@@ -58,11 +61,15 @@ class Objective(nn.Module):
         unroller: Unroller,
         statistics: FeatureStatistics,
         settings: Hyperparameters,
+        on_policy: OnPolicy | None = None,
     ) -> None:
         super().__init__()
         self.head = head
         self.unroller = unroller
+        self.progress = 1.0
+        """The share of the run's steps that have been taken. The trainer keeps it up to date."""
         self._settings = settings
+        self._on_policy = on_policy
         device = unroller.embeddings.device
         loss_function = find_loss(settings.loss)
 
@@ -91,45 +98,37 @@ class Objective(nn.Module):
         decay = settings.level_decay if settings.level_weights == "decay" else 1.0
         level_factors = decay ** torch.arange(settings.unroll)
         self._level_factors = level_factors.to(device)
-        loss_factors = [
-            LossFactors(
-                token_loss=float(factor * settings.token_weight),
-                total_variation=float(factor * settings.tv_weight),
-            )
-            for factor in level_factors
-        ]
-        self._chunked_loss = ChunkedLoss(loss_function, loss_factors)
+        # A further term may read a draft's chance of acceptance, 1 - TV(q, p), at every level.
+        self._token_loss = TokenLoss(
+            loss_function, settings, level_factors, scores_all_levels=self._terms_read_acceptance
+        )
 
     def forward(self, batch: TrainingBatch) -> tuple[Tensor, Metrics]:
         """Return the batch's share of the step's loss, and its share of the logged metrics."""
-        drafts = self._unroll(batch)
+        drafts, tokens, target_features, is_rejected = self._unroll(batch)
         output_matrices = self.unroller.output_matrices(self.head, batch)
         weights = self._token_weights(drafts, output_matrices, batch)
-        target_features = batch.next_features[0, drafts.columns]  # A batch is a single row.
         teacher = self.unroller.teacher_for(batch)
         targets = Targets(teacher, target_features.to(self._dtype), weights)
 
-        # loss(q, p) and TV(q, p) need logits, so they are computed and summed a chunk at a time.
-        # `scores` holds their unweighted values for each token. A loss whose weight is 0 is
-        # normally computed only at the first level, for the log. But a further term may read a
-        # draft's chance of acceptance, 1 - TV(q, p), and then needs it at every level.
-        loss, scores = self._chunked_loss(
-            drafts, output_matrices, targets, scores_all_levels=self._terms_read_acceptance
-        )
+        # `scores` holds the unweighted values of loss(q, p) and TV(q, p) for each token.
+        loss, scores = self._token_loss(drafts, output_matrices, targets, is_rejected)
         # Some heads append channels to their readout, from which a bias on the logits is computed.
         # `states` is the readout without those channels.
         states = self._without_bias_inputs(drafts.readouts)
-        if self.head.ranks_without_bias:
-            # Such a head picks its candidates before it adds its logit bias, so its logits must
-            # also be good without the bias.
+        with_bias, without_bias = self.head.bias_loss_weights(self.progress)
+        loss = with_bias * loss
+        if without_bias:
             unbiased_drafts = replace(drafts, readouts=states)
             unbiased_matrices = output_matrices[..., : states.shape[2]]
-            unbiased_loss, _ = self._chunked_loss(unbiased_drafts, unbiased_matrices, targets)
-            loss = loss + unbiased_loss
+            unbiased_loss, _ = self._token_loss(
+                unbiased_drafts, unbiased_matrices, targets, is_rejected
+            )
+            loss = loss + without_bias * unbiased_loss
 
         # The remaining terms have one value for each token, and are weighted and summed here.
         feature_losses = self._feature_losses(states, target_features)
-        terms = self._further_terms(drafts, target_features, scores, batch)
+        terms = self._further_terms(drafts, tokens, target_features, scores)
         other_losses = (self._settings.feature_weight or 0) * feature_losses
         for term in terms.values():
             other_losses = other_losses + term
@@ -148,7 +147,7 @@ class Objective(nn.Module):
         """The type in which the head computes. An optimizer may narrow it for a forward pass."""
         return next(self.head.parameters()).dtype
 
-    def _unroll(self, batch: TrainingBatch) -> Drafts:
+    def _unroll(self, batch: TrainingBatch) -> DraftsWithTargets:
         """Let the head draft `--unroll` levels from the columns of the batch."""
         # The target's output layer (the teacher) is cast to the head's dtype. `self.unroller` keeps
         # the result, so that only the first batch pays for the copy.
@@ -159,8 +158,15 @@ class Objective(nn.Module):
         # with --recompute. That option runs each level again in the backward pass, and the second
         # run would find the cache in a different state from the first.
         weight_cache = nullcontext() if self.unroller.packing.recomputes else parametrize.cached()
+        levels = self._settings.unroll
+        # Held-out text is never drafted on-policy, so that its accuracy compares with other runs'.
+        if self._on_policy and self.head.training:
+            batch = self._on_policy.with_rounds_as_anchors(self.unroller, self.head, batch, levels)
+            with weight_cache:
+                return self._on_policy.drafts(self.unroller, self.head, batch, levels)
         with weight_cache:
-            return self.unroller.drafts(self.head, batch, self._settings.unroll)
+            drafts = self.unroller.drafts(self.head, batch, levels)
+        return DraftsWithTargets.along_the_text(drafts, batch)
 
     def _token_weights(
         self, drafts: Drafts, output_matrices: Tensor, batch: TrainingBatch
@@ -203,13 +209,12 @@ class Objective(nn.Module):
         return F.pad(losses, (0, 0, 0, levels_left_out))
 
     def _further_terms(
-        self, drafts: Drafts, target_features: Tensor, scores: TokenScores, batch: TrainingBatch
+        self, drafts: Drafts, tokens: Tensor, target_features: Tensor, scores: TokenScores
     ) -> dict[str, Tensor]:
         """Return the extra loss terms that the head or a plug-in loss adds, by name.
 
         Each term is [levels, columns]. It is zero at the levels for which it was not returned.
         """
-        tokens = batch.next_tokens[0, drafts.columns]  # A batch is packed into a single row.
         acceptance = (1 - scores.total_variation).clamp(0, 1)
         values_by_name: dict[str, list[Tensor]] = {}
 

@@ -31,9 +31,9 @@ class HeadOptions:
     """The head's kind and shape. The rest of its config is derived from the target's."""
 
     head: PartName = "eagle1"
-    """The kind of head: `eagle1` (which EAGLE-2 also uses), `eagle3`, `dflash`, `dflash2`,
-    `dspark`, `medusa`, `mlp`, `mtp`, or a plug-in as my_module:MyHead. An `mtp` head starts from
-    the target's own MTP head, if the target has one."""
+    """The kind of head: `eagle1` (which EAGLE-2 also uses), `eagle3`, `peagle`, `dflash`,
+    `dflash2`, `dspark`, `domino`, `medusa`, `mlp`, `mtp`, or a plug-in as my_module:MyHead. An
+    `mtp` head starts from the target's own MTP head, if the target has one."""
     init_from: Annotated[str | None, arg(aliases=["--ea-model-path"])] = None
     """A trained head to start from, as a folder or a Hub id. `bundled` names the small head that
     comes with this project. Training keeps the head's kind, shape and draft vocabulary."""
@@ -50,11 +50,17 @@ class HeadOptions:
     """Start a new head's layers from these layers of the target, in place of random weights. Give
     one layer number for each of the head's layers."""
     block_size: int | None = None
-    """The number of tokens in the block of a dflash or dspark head, counting the last accepted
-    token that opens the block. The default is 8."""
+    """The number of tokens in the block of a dflash, dspark or domino head, counting the last
+    accepted token that opens the block. The default is 8."""
     markov_rank: int | None = None
     """The width of the embeddings from which a dspark head computes its Markov bias, a term of the
     logits that depends on the preceding token. The default is 256."""
+    gru_hidden_dim: int | None = None
+    """The width of the GRU with which a domino head reads the drafted tokens. The default is 1,024,
+    or the target's hidden size if that is smaller."""
+    emb_dim: int | None = None
+    """The width of the layer from which a domino head computes its correction of the logits. The
+    default is 256."""
     rope_scaling: bool = True
     """Give the head the target's RoPE scaling. Upstream EAGLE cannot load a head with llama3 or
     yarn scaling."""
@@ -72,6 +78,7 @@ class HeadOptions:
     def __post_init__(self) -> None:
         check_name("head", self.head)
         check_range(self, "intermediate_size draft_vocab_size num_layers markov_rank", low=1)
+        check_range(self, "gru_hidden_dim emb_dim", low=1)
         check_range(self, "block_size", low=2, high=MAX_LEVELS)
         require(
             not (self.init_from and self.copy_layers), "give --init-from or --copy-layers, not both"
@@ -98,15 +105,19 @@ class Hyperparameters:
     """The peak learning rate. Muon and AdamW use the same one."""
     loss: PartName = "cross_entropy"
     """The loss between the head's and the target's distributions: `cross_entropy`,
-    `total_variation`, `lk`, or a plug-in as my_module:my_loss. `lk` shifts from KL divergence to
-    total variation as the drafts improve."""
+    `total_variation`, `lk`, `reverse_kl`, `chained-tv`, or a plug-in as my_module:my_loss. `lk`
+    shifts from KL divergence to total variation as the drafts improve. `chained-tv` is the share of
+    a whole chain of drafts that is expected to be rejected, so --level-decay does not weigh it."""
+    on_policy: bool = False
+    """Train on the head's own drafts, from the positions where the rounds of decoding would begin.
+    The target scores the rejected drafts, so it runs at every step."""
     unroll: int = 3
     """The number of draft levels to train. From the second level on, the head reads its own
-    guesses. A new medusa or mlp head gets this many levels. A block head (dflash, dflash2 or
-    dspark) always trains all the levels of its block."""
+    guesses. A new peagle, medusa or mlp head gets this many levels. A block head (dflash, dflash2,
+    dspark or domino) always trains all the levels of its block."""
     anchors: int = 512
-    """The maximum number of positions in one training sequence from which a block head (dflash,
-    dflash2 or dspark) drafts. The positions are chosen at random."""
+    """The maximum number of positions in one training sequence from which a peagle head or a block
+    head drafts. The positions are chosen at random. This also limits the rounds of --on-policy."""
     max_length: int = 2048
     """Cut conversations to this many tokens. If that would remove more than half of the answers'
     tokens, the run stops with an error. Giving --max-length explicitly, as a flag, turns that check
@@ -157,6 +168,9 @@ class Hyperparameters:
     confidence_weight: float | None = None
     """The weight of the loss that trains a dspark head's confidence. The default is 1. With 0, a
     new head gets no confidence layer."""
+    base_loss_span: float = 0.5
+    """A domino head's loss starts on its uncorrected logits, and moves to the corrected ones over
+    this share of the run. With 0, only the corrected logits are trained."""
     feature_noise: float = 0.1
     """Add Gaussian noise to the head's input features. In each channel, the noise's standard
     deviation is this value times the channel's standard deviation."""
@@ -189,13 +203,17 @@ class Hyperparameters:
         check_range(self, "max_length eval_tokens batch_tokens", low=2)
         check_range(self, "unroll", low=1, high=MAX_LEVELS)
         check_range(self, "held_out", low=0, high=0.5)
-        check_range(self, "level_decay d_pace_alpha", low=0, high=1)
+        check_range(self, "level_decay d_pace_alpha base_loss_span", low=0, high=1)
         check_range(self, "confidence_weight", low=0)
         check_range(self, "weight_decay max_grad_norm warmup_steps eval_prompts", low=0)
         check_range(self, "loss_vocab_size", low=0)
         check_range(self, "token_weight tv_weight feature_weight prompt_weight", low=0)
         check_range(self, "feature_noise", low=0)
         require(0 < self.lr <= 1, f"--lr must be above 0 and at most 1, not {self.lr}")
+        require(
+            not (self.on_policy and self.level_weights == "d-pace"),
+            "--level-weights d-pace follows the text's tokens, so it rules out --on-policy",
+        )
         require(all(0 <= beta < 1 for beta in self.betas), "--betas must be at least 0 and under 1")
 
 
@@ -294,6 +312,11 @@ class TrainOptions:
         require(
             each_rank_runs_whole_target or self.training.eval_text != "decoded",
             "--eval-text decoded needs the whole target on one rank; use --eval-text stored",
+        )
+        require(
+            each_rank_runs_whole_target or not self.training.on_policy,
+            "--on-policy needs the whole target on each rank, so it rules out --features server "
+            "and --tensor-parallel",
         )
 
     @property

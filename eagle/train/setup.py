@@ -121,6 +121,17 @@ class Setup:
             "the data has images, which need the whole target in this process; use --features "
             "online or cached, without splitting the target among ranks",
         )
+        if self.settings.on_policy and not options.plan:
+            self._check_target_can_score_drafts()
+
+    def _check_target_can_score_drafts(self) -> None:
+        require(
+            not self.corpus.has_images, "--on-policy trains on text alone, but the data has images"
+        )
+        require(
+            self.models.decoder.supports == "tree",
+            f"--on-policy needs a target that verifies trees, and {self.target.name} does not",
+        )
 
     @property
     def feature_width(self) -> int:

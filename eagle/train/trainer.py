@@ -18,6 +18,7 @@ from eagle.train.data.order import Order, divide_into_passes
 from eagle.train.input_scaling import scale_weights
 from eagle.train.metrics import Metrics
 from eagle.train.objective import Objective
+from eagle.train.on_policy import OnPolicy
 from eagle.train.optimizers.base import HeadOptimizer
 from eagle.train.setup import Setup
 from eagle.utils.progress import progress_bar
@@ -60,8 +61,9 @@ class Trainer:
         self.head, feature_statistics = setup.initial_head()
         if settings.input_scaling:
             scale_weights(self.head, feature_statistics)
+        on_policy = OnPolicy(setup.models.decoder, settings.anchors) if settings.on_policy else None
         self.objective = Objective(
-            self.head.to(device), setup.unroller, feature_statistics, settings
+            self.head.to(device), setup.unroller, feature_statistics, settings, on_policy
         )
 
         noise = None
@@ -82,6 +84,7 @@ class Trainer:
         self._request_features(self.step + 1)
 
         learning_rate = self._schedule(self.step)
+        self.objective.progress = self.step / self.total_steps
         setup = self._setup
         products = (
             nullcontext() if setup.settings.bf16 else setup.models.backend.training_products()

@@ -68,10 +68,11 @@ def test_heads_without_a_cache_are_replayed(models, kind):
     assert_replays_as_eager(engine, REQUESTS[:2])
 
 
-@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark"])
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "dspark", "domino", "peagle"])
 def test_block_heads_are_replayed_in_a_batch_that_is_padded(models, kind):
     assert bucket(len(REQUESTS)) > len(REQUESTS)
-    support.random_block("head", models.target.shape, kind)
+    save_random = support.random_head if kind == "peagle" else support.random_block
+    save_random("head", models.target.shape, kind=kind)
     assert_replays_as_eager(support.make_engine(models, "head", "dynamic"))
 
 

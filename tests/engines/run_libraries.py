@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import torch
+from save_heads import domino_chances, peagle_chances
 from transformers import AutoModelForCausalLM
 
 
@@ -34,6 +35,13 @@ def z_lab(folder, config, target, states, text, previous):
     return torch.zeros_like(logits).scatter(1, candidates[:, 0], chances[:, 0])
 
 
+def specforge(folder, config, target, states, text, previous):
+    from specforge.modeling.draft.domino import DominoDraftModel
+
+    head = DominoDraftModel.from_pretrained(folder, attn_implementation="eager").eval()
+    return domino_chances(head, target, states, text, previous)
+
+
 def speculators(folder, config, target, states, text, previous):
     from speculators import SpeculatorModel, SpeculatorModelConfig
 
@@ -41,6 +49,8 @@ def speculators(folder, config, target, states, text, previous):
     parsed.transformer_layer_config._attn_implementation = "eager"
     parsed.speculators_config.verifier.name_or_path = target.name_or_path
     head = SpeculatorModel.from_pretrained(folder, config=parsed).float().eval()
+    if config["speculators_model_type"] == "peagle":
+        return peagle_chances(head, target, states, text)
     ids = torch.tensor([text + [0] * 8])
     anchors = (torch.arange(ids.shape[1]) == len(text) - 1)[None]
     taps = torch.cat([states[layer] for layer in config["aux_hidden_state_layer_ids"]], -1)
@@ -74,6 +84,8 @@ if __name__ == "__main__":
         for folder in Path("heads").iterdir():
             config = json.loads((folder / "config.json").read_text())
             run = z_lab if "dflash_config" in config else speculators
+            if config["architectures"] == ["DominoDraftModel"]:
+                run = specforge
             previous = torch.tensor([job["text"][-1], *job["drafted"]])
             torch.save(
                 run(str(folder), config, target, states, job["text"], previous),

@@ -94,6 +94,83 @@ def specforge_block(target, states, text, previous, **nested):
     return head, with_small_heads(head, hidden, logits, previous, head.predict_confidence)
 
 
+def domino_chances(head, target, states, text, previous):
+    """Each level's probabilities from SpecForge's `head`, along the tokens `previous`."""
+    embed = target.model.embed_tokens
+    taps = torch.cat([states[layer + 1] for layer in head.target_layer_ids], -1)
+    hidden = head(
+        target_hidden=taps[:, : len(text) - 1],
+        noise_embedding=embed(torch.tensor([[text[-1]] + [head.mask_token_id] * 4])),
+        position_ids=torch.arange(len(text) + 4)[None],
+    )
+    logits = head.apply_logits_head(
+        target.lm_head(hidden)[:, None],
+        prev_token_embeddings=embed(previous)[None, None],
+        hidden_states=hidden[:, None],
+    )
+    return logits[0, 0, 0 if head.shift_label else 1 :].softmax(-1)
+
+
+def specforge_domino(target, states, text, previous, **nested):
+    from specforge.modeling.draft.domino import DominoDraftModel
+
+    own = {"num_hidden_layers": 2, "num_target_layers": 8, "block_size": 5}
+    own["dflash_config"] = {"mask_token_id": 95, "target_layer_ids": TAPS, **nested}
+    own["dflash_config"] |= {"gru_hidden_dim": 12, "emb_dim": 8}
+    config = AutoConfig.for_model("qwen3", **sizes(target) | own)
+    config._attn_implementation = "eager"
+    head = random(DominoDraftModel(config))
+    return head, domino_chances(head, target, states, text, previous)
+
+
+def peagle_chances(head, target, states, text):
+    """Each level's probabilities from the training pass of speculators' `head`, at the text's end.
+
+    The pass returns no logits, so they are caught on their way to its loss.
+    """
+    from speculators.models.peagle import core
+
+    levels = head.config.speculators_config.proposal_methods[0].speculative_tokens
+    root = len(text) - 2
+    length = root + levels
+    anchors = torch.tensor([*range(length), *[root] * (levels - 1)])
+    depths = torch.tensor([*[0] * length, *range(1, levels)])
+    caught = []
+    core.generate_cod_sample_indices = lambda **_: (anchors, depths)
+    core.compute_metrics = lambda logits, **_: (caught.append(logits[0]), None)
+
+    layers = head.config.eagle_aux_hidden_state_layer_ids or [2, 4, 5]
+    taps = torch.cat([states[layer] for layer in layers], -1)[:, : root + 1]
+    taps = torch.nn.functional.pad(taps, (0, 0, 0, levels - 1))
+    ids = torch.tensor([text[1:] + [0] * (levels - 1)])
+    last_states = torch.zeros(1, length, target.config.hidden_size)
+    head(taps, ids, torch.zeros_like(ids), verifier_last_hidden_states=last_states)
+
+    chances = caught[0][anchors == root].softmax(-1)
+    if head.d2t is None:
+        return chances
+    own_ids = torch.arange(len(head.d2t)) + head.d2t
+    return torch.zeros(levels, target.config.vocab_size).index_copy(1, own_ids, chances)
+
+
+def speculators_peagle(family, target, states, text, previous, layer=(), **options):
+    from speculators.models.peagle import PEagleDraftModel
+
+    options = {"draft_vocab_size": 96, "target_layer_ids": [1, 3, 6]} | options
+    if options["draft_vocab_size"] == 48:
+        options["t2d"] = torch.arange(96) % 2 == 1
+        options["d2t"] = torch.arange(48) + 1
+    head = PEagleDraftModel.from_training_args(
+        AutoConfig.for_model(family, **sizes(target) | {"num_hidden_layers": 2} | dict(layer)),
+        verifier_name_or_path=target.name_or_path,
+        draft_attn_impl="eager",
+        mask_token_id=95,
+        num_depths=5,
+        **options,
+    )
+    return random(head), peagle_chances(head, target, states, text)
+
+
 def specforge_eagle3(target, states, text, previous, **changes):
     from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
 
@@ -145,6 +222,21 @@ def cases():
     yield "specforge-yarn", specforge_eagle3, (), {"rope_scaling": yarn}
     mrope = {"rope_type": "mrope", "mrope_section": [2, 1, 1]}
     yield "specforge-mrope", specforge_eagle3, (), {"rope_scaling": mrope}
+    for shift_label in (False, True):
+        for prefix in (0, 1, 2):
+            nested = {"shift_label": shift_label, "pure_draft_prefix_len": prefix}
+            yield f"specforge-domino-{shift_label}-{prefix}", specforge_domino, (), nested
+    window = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+    window["use_sliding_window"] = True
+    norms = {"norm_before_residual": True, "norm_before_fc": True, "draft_vocab_size": 48}
+    yield "speculators-peagle", speculators_peagle, ("llama",), {}
+    yield "speculators-peagle-norms", speculators_peagle, ("llama",), norms
+    yield (
+        "speculators-peagle-qwen3",
+        speculators_peagle,
+        ("qwen3",),
+        {"layer": window, "fc_norm": True},
+    )
 
 
 if __name__ == "__main__":
@@ -155,6 +247,8 @@ if __name__ == "__main__":
         states = target(torch.tensor([text]), output_hidden_states=True).hidden_states
         previous = torch.tensor([text[-1], *job["drafted"]])
         for name, run, names, options in cases():
+            if not name.startswith(job["library"]):
+                continue
             head, drafts = run(*names, target, states, text, previous, **options)
             head.save_pretrained(f"saved/{name}")
             torch.save(drafts, f"saved/{name}.pt")

@@ -22,7 +22,12 @@ class Cast:
             self._paths[kind] = {"ea_model_path": str(folder / kind)}
         support.random_head(folder / "mtp", self.target.models.target.shape, kind="mtp")
         self._paths["mtp"] = {"ea_model_path": str(folder / "mtp")}
-        for kind, changes in (("dflash", {}), ("dspark", {"markov_head_type": "rnn"})):
+        support.random_head(
+            folder / "peagle", self.target.models.target.shape, kind="peagle", **support.PEAGLE
+        )
+        self._paths["peagle"] = {"ea_model_path": str(folder / "peagle")}
+        blocks = {"dflash": {}, "dspark": {"markov_head_type": "rnn"}, "domino": {}}
+        for kind, changes in blocks.items():
             support.random_block(folder / kind, self.target.models.target.shape, kind, **changes)
             self._paths[kind] = {"ea_model_path": str(folder / kind)}
 

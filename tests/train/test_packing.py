@@ -38,6 +38,8 @@ KINDS = {
     "dflash": [*BLOCK, "--level-weights", "d-pace"],
     "dflash2": BLOCK,
     "dspark": [*BLOCK, "--markov-rank", 8],
+    "domino": [*BLOCK, "--emb-dim", 8, "--loss", "chained-tv"],
+    "peagle": ["--num-layers", 2, "--anchors", 9],
     "markov_eagle_head:MarkovEagleHead": [],
     "tests.train.test_packing:RunningSum": [],
 }

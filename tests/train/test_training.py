@@ -72,6 +72,10 @@ def before_step(patch, number, action):
             ["--head", "dspark", "--block-size", 3, "--draft-vocab-size", 90, "--loss", "lk"],
             marks=pytest.mark.slow,
         ),
+        pytest.param(["--head", "peagle"], marks=pytest.mark.slow),
+        pytest.param(["--head", "domino", "--block-size", 3], marks=pytest.mark.slow),
+        pytest.param(["--loss", "chained-tv"], marks=pytest.mark.slow),
+        pytest.param(["--on-policy", "--head", "eagle3"], marks=pytest.mark.slow),
     ],
     ids=lambda flags: "".join(map(str, flags[:4])),
 )
@@ -87,6 +91,9 @@ def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
     # Medusa never sees the root token, on which the toy's next token mostly depends.
     # A slot of DFlash sees it only through attention, which takes longer to learn.
     least_tau, least_accuracy = (1.6, 0.2) if {"medusa", "dflash"} & {*flags} else (1.8, 0.4)
+    # P-EAGLE's deeper levels see no token either, and --on-policy is slow to teach a new head.
+    if {"peagle", "--on-policy"} & {*flags}:
+        least_tau = 1.5
     assert tau("head") > least_tau
     held_out = read_lines("head/training/metrics.jsonl")[-1]["held_out"]
     assert len(held_out["accuracy"]) == 3

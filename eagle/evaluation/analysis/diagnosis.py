@@ -57,7 +57,7 @@ _GENERAL_REMEDIES = _Remedies(
     better_drafter="another --drafter",
     cheaper_drafter="try another --drafter",
 )
-_HEAD_DRAFTERS = ("head", "eagle", "dflash", "dspark", "medusa", "mlp", "mtp")
+_HEAD_DRAFTERS = ("head", "eagle", "dflash", "peagle", "dspark", "domino", "medusa", "mlp", "mtp")
 _REMEDIES_BY_DRAFTER = {
     **dict.fromkeys(_HEAD_DRAFTERS, _HEAD_REMEDIES),
     "model": _Remedies(

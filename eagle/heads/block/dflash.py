@@ -10,9 +10,9 @@ block is a *slot*, and attends to the context:
     logits for the k-th token after the root = output_layer(h_k)
 
 A draft therefore costs one pass however deep it is, but no level knows which tokens were drafted
-above it. DFlash 2 and DSpark fix that with a cheap bias on each level's logits, which depends on
-the token before. They add it by overriding `first_state`, `follow` and `guess`. What such a head
-remembers of the tokens above a node is called the node's *path state*.
+above it. DFlash 2, DSpark and Domino fix that with a cheap bias on each level's logits, which
+depends on the tokens before. They add it by overriding `first_state`, `follow` and `guess`. What
+such a head remembers of the tokens above a node is called the node's *path state*.
 """
 
 import operator
@@ -26,7 +26,14 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take, to_device
 from eagle.core.tree_mask import TreeMask
-from eagle.heads.base import HeadDrafter, Layer, PackedHead, scatter_readouts, soft_capped
+from eagle.heads.base import (
+    HeadDrafter,
+    Layer,
+    LevelInputs,
+    PackedHead,
+    scatter_readouts,
+    soft_capped,
+)
 from eagle.heads.block.attention import AnchoredAttention, CachedBlockAttention
 from eagle.heads.block.config import (
     DEFAULT_BLOCK_SIZE,
@@ -53,6 +60,17 @@ from eagle.nn.ranges import KeysAndValues
 from eagle.nn.rope import Rope
 
 
+class PathStep(NamedTuple):
+    """The tokens by which the paths of a draft are extended at one level."""
+
+    level: int
+    """The level that is guessed after these tokens. At level 0, the tokens are the roots."""
+    tokens: Tensor
+    """The token ids [rows, nodes]."""
+    embeddings: Tensor | None = None
+    """Their embeddings [rows, nodes, hidden], if the head sets `reads_path_embeddings`."""
+
+
 class DFlashHead(PackedHead):
     """The DFlash head, which is also the base of the other block heads."""
 
@@ -70,6 +88,8 @@ class DFlashHead(PackedHead):
     """The `speculators_model_type` that config.json gives for this kind of head."""
     own_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of config.json that this kind has and the other block heads lack."""
+    reads_path_embeddings: ClassVar[bool] = False
+    """Whether `follow` needs `PathStep.embeddings`."""
 
     def __init__(self, config: BlockConfig) -> None:
         super().__init__(config)
@@ -146,12 +166,11 @@ class DFlashHead(PackedHead):
         # Plain DFlash remembers nothing, so its path state has a width of 0.
         return blocks[:, :, 0, :0]
 
-    def follow(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
+    def follow(self, slot: Tensor, step: PathStep, path_state: Tensor) -> tuple[Tensor, Tensor]:
         """Advance each path by one token, and return the bias's input and the new path state.
 
-        `previous` [rows, nodes] holds those tokens. `slot` [rows, nodes or 1, hidden] is the state
-        of the slot that guesses the token after them. The bias's input is [rows, nodes, rank], and
-        `bias_weight` turns it into logits.
+        `slot` [rows, nodes or 1, hidden] is the state of the slot that guesses the token after
+        `step`. The bias's input is [rows, nodes, rank], and `bias_weight` turns it into logits.
         """
         # Plain DFlash has no bias and remembers nothing, so both results have a width of 0.
         empty_bias_input = path_state
@@ -170,21 +189,21 @@ class DFlashHead(PackedHead):
 
     # Training and drafting.
 
-    def unroll_from(
+    def unroll_along(
         self,
         starts: Tensor,
-        tokens: Tensor,
-        embeddings: Tensor,
+        inputs_of: Callable[[int], LevelInputs],
         features: Tensor,
         levels: int,
         causal: Causal,
     ) -> Iterator[Tensor]:
         """Run many blocks in one training pass, and yield the output layer's input for each level.
 
-        The training texts lie end to end in `tokens` [rows, columns]. `starts` is a boolean mask of
-        the same shape. Each true column is an *anchor*, whose token is the root of one block.
+        The training texts lie end to end, and `starts` [rows, columns] is a boolean mask over them.
+        Each true column is an *anchor*, whose token is the root of one block.
         """
         config = self.config
+        tokens, embeddings = inputs_of(0)
         packing = Packing.of(causal, tokens)
         token_ids = tokens.flatten()
         anchors_on_cpu = starts.flatten().nonzero()[:, 0]
@@ -204,18 +223,19 @@ class DFlashHead(PackedHead):
         for level, slot in enumerate(slots_by_level[:levels]):
             columns = anchors + level
             # A draft may run past the end of its text. No loss reads what it guesses there.
-            previous = token_ids[None, columns.clamp(max=len(token_ids) - 1)]
-            bias_input, path_state = self.follow(slot, previous, path_state)
+            read_columns = columns.clamp(max=len(token_ids) - 1)
+            inputs = inputs_of(level)
+            step = PathStep(level, inputs.tokens.flatten()[None, read_columns])
+            if self.reads_path_embeddings:
+                step = step._replace(embeddings=inputs.embeddings.flatten(0, 1)[None, read_columns])
+            bias_input, path_state = self.follow(slot, step, path_state)
             # Training multiplies the first part by the output layer and the second by
             # `bias_weight`, and adds the two products to get the logits.
             readout = torch.cat([slot * config.output_multiplier, bias_input], -1)
             yield scatter_readouts(readout[0], columns, tokens, level)
 
     def start_drafting(self, drafter: HeadDrafter, rows: int, capacity: int) -> Drafting:
-        store = drafter.pages.store()
-        dtype_and_device = drafter.like
-        cache = KVCache(self.config.shape, rows, store, dtype_and_device, drafter.attention)
-        return BlockDrafting(self, drafter, cache)
+        return BlockDrafting(self, drafter, drafter.new_cache(rows))
 
     def weight_scales(self, statistics: FeatureStatistics) -> Tensors:
         """Return the factor on `fc`'s initial weights and on their updates in training.
@@ -361,9 +381,10 @@ class BlockDrafting(StaticDrafting):
 
         slot = slots[:, self._level, None]
         slot_logits = logits[:, self._level, None]
-        bias_input, self._next_path_states = self._head.follow(
-            slot, self._tokens, self._path_states
-        )
+        step = PathStep(self._level, self._tokens)
+        if self._head.reads_path_embeddings:
+            step = step._replace(embeddings=self._drafter.embed(self._tokens))
+        bias_input, self._next_path_states = self._head.follow(slot, step, self._path_states)
         draft_vocab_ids = self._drafter.ids
         return self._head.guess(slot, slot_logits, self._tokens, bias_input, draft_vocab_ids)
 

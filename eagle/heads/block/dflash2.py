@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from eagle.core.drafter import Guess
 from eagle.errors import require
 from eagle.heads.block.config import BlockConfig, BlockKeys, parse_block_config
-from eagle.heads.block.dflash import DFlashHead
+from eagle.heads.block.dflash import DFlashHead, PathStep
 from eagle.heads.block.layer import Sublayer
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.files import Fields
@@ -128,10 +128,10 @@ class DFlash2Head(DFlashHead):
             layer.mlp_conv = _Convolution(config)
         self.candidate_selector = _Selector(config)
 
-    def follow(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
-        """Return A[p] * W h for each token p of `previous`, and `path_state` unchanged."""
+    def follow(self, slot: Tensor, step: PathStep, path_state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return A[p] * W h for each token p of `step`, and `path_state` unchanged."""
         selector = self.candidate_selector
-        query = selector.predecessor_codebook[previous] * selector.hidden_projection(slot)
+        query = selector.predecessor_codebook[step.tokens] * selector.hidden_projection(slot)
         return query, path_state
 
     def guess(

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from eagle.core.drafter import Guess
 from eagle.heads.base import Level
 from eagle.heads.block.config import BlockConfig, BlockKeys, parse_block_config
-from eagle.heads.block.dflash import DFlashHead
+from eagle.heads.block.dflash import DFlashHead, PathStep
 from eagle.heads.feature_statistics import FeatureStatistics
 from eagle.heads.files import Fields, Tensors
 from eagle.heads.validation import Count, Switch, must_be
@@ -150,13 +150,13 @@ class DSparkHead(DFlashHead):
         if not root_slot_drafts:
             # The cell takes a step on the root's slot too, although that slot drafts nothing.
             root_slots = blocks[:, :, 0]
-            _, path_state = self.follow(root_slots, roots, path_state)
+            _, path_state = self.markov_head(root_slots, roots, path_state)
         return path_state
 
-    def follow(self, slot: Tensor, previous: Tensor, path_state: Tensor) -> tuple[Tensor, Tensor]:
+    def follow(self, slot: Tensor, step: PathStep, path_state: Tensor) -> tuple[Tensor, Tensor]:
         if self.markov_head is None:
-            return super().follow(slot, previous, path_state)
-        return self.markov_head(slot, previous, path_state)
+            return super().follow(slot, step, path_state)
+        return self.markov_head(slot, step.tokens, path_state)
 
     def guess(
         self, slot: Tensor, logits: Tensor, previous: Tensor, bias_input: Tensor, ids: Tensor | None

@@ -15,7 +15,7 @@ Training and decoding run the same `forward`, and only give it different attenti
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, Self
 
 import torch
@@ -25,7 +25,7 @@ from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.static_shapes import StaticDrafting
 from eagle.core.tensors import last_of, take, to_device
 from eagle.core.tree_mask import TreeMask
-from eagle.heads.base import HeadDrafter, PackedHead, scatter_readouts
+from eagle.heads.base import HeadDrafter, LevelInputs, PackedHead, scatter_readouts
 from eagle.heads.eagle.config import without_rope_scaling
 from eagle.heads.eagle.unroll import UnrolledAttention
 from eagle.heads.files import Fields
@@ -59,6 +59,14 @@ class EagleHead(PackedHead):
         """Turn the result of `forward` into the vectors that the output layer reads."""
         return state
 
+    def inputs_below_root(self, embeddings: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the embeddings and the state that `forward` reads at a level after the first.
+
+        The arguments are the drafted tokens' embeddings and the state from the level above. EAGLE
+        reads them unchanged. P-EAGLE, which has a `Drafting` of its own, replaces them with masks.
+        """
+        return embeddings, state
+
     def run_level(
         self, tokens: Tensor, embeddings: Tensor, state: Tensor, level: int, attend: Attend
     ) -> Tensor:
@@ -67,11 +75,10 @@ class EagleHead(PackedHead):
     def level_readout(self, state: Tensor, level: int) -> Tensor:
         return self.readout(state)
 
-    def unroll_from(
+    def unroll_along(
         self,
         starts: Tensor,
-        tokens: Tensor,
-        embeddings: Tensor,
+        inputs_of: Callable[[int], LevelInputs],
         features: Tensor,
         levels: int,
         causal: Causal,
@@ -82,22 +89,25 @@ class EagleHead(PackedHead):
         runs at every column, because all drafts attend to its keys. The deeper levels run only for
         the drafts that begin where `starts` is true.
         """
+        tokens = inputs_of(0).tokens
         # A row may hold several texts end to end. `causal` knows where each of them lies.
         packing = Packing.of(causal, tokens)
         num_columns = tokens.numel()
         all_columns = torch.arange(num_columns, device="cpu")
         start_columns = starts.flatten().nonzero()[:, 0]
 
-        embeddings = embeddings.flatten(0, 1)
         state = self.project(features.flatten(0, 1)[None])
         attend = UnrolledAttention(packing, all_columns, self.config.shape.windows, tokens.device)
 
         for level in range(levels):
             columns = attend.columns  # Each draft has reached its start column plus `level`.
             # A draft may run past the end of its text. No loss reads what it guesses there.
-            level_embeddings = embeddings[columns.clamp(max=num_columns - 1)]
+            embeddings = inputs_of(level).embeddings.flatten(0, 1)
+            level_embeddings = embeddings[None, columns.clamp(max=num_columns - 1)]
+            if level > 0:
+                level_embeddings, state = self.inputs_below_root(level_embeddings, state)
             # This calls `forward`, with gradient checkpointing if that is turned on.
-            state = packing.run(self, level_embeddings[None], state, attend)
+            state = packing.run(self, level_embeddings, state, attend)
             yield scatter_readouts(self.readout(state)[0], columns, tokens, level)
 
             if not self.trains_through_levels:
@@ -111,10 +121,7 @@ class EagleHead(PackedHead):
 
         The cache grows as needed, so `capacity` is not used.
         """
-        store = drafter.pages.store()
-        dtype_and_device = drafter.like
-        cache = KVCache(self.config.shape, rows, store, dtype_and_device, drafter.attention)
-        return EagleDrafting(self, drafter, cache)
+        return EagleDrafting(self, drafter, drafter.new_cache(rows))
 
     @classmethod
     def changed_fields(cls, fields: Fields, *, rope_scaling: bool = True) -> Fields:

@@ -6,7 +6,7 @@ are the target's layers whose hidden states it reads.
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -127,6 +127,8 @@ class Export:
     """The sizes of the head's target, if --base-model-path is given."""
     embedding_scale: float
     """The factor on the target's embeddings. We apply it for a head. Other engines do not."""
+    read_embeddings: Callable[[], Tensor] | None = None
+    """A function that reads the target's embedding table, if --base-model-path is given."""
 
 
 def taps_from_outputs(output_layers: Sequence[int]) -> list[int]:

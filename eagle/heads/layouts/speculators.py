@@ -1,4 +1,4 @@
-"""Read the heads of the speculators library, and write block heads for it.
+"""Read the heads of the speculators library, and write P-EAGLE and block heads for it.
 
 Its config.json names the method under `speculators_model_type`, and nests the sizes of the layers
 under `transformer_layer_config`. A *block head*, such as DFlash or DSpark, drafts all its levels in
@@ -6,8 +6,11 @@ one forward pass. Our own block heads are stored in this layout too.
 """
 
 import math
+from typing import Annotated
 
-from eagle.errors import require, some_of
+from pydantic import AliasPath, Field
+
+from eagle.errors import EagleError, require, some_of
 from eagle.heads.block.config import (
     LAYER_KEY,
     METHOD_KEY,
@@ -16,10 +19,19 @@ from eagle.heads.block.config import (
     BlockConfig,
     LayerKeys,
 )
-from eagle.heads.eagle import eagle3
-from eagle.heads.files import OWN_KEY, Fields, HeadFiles
+from eagle.heads.eagle import eagle3, peagle
+from eagle.heads.eagle.config import llama_fields, window_fields
+from eagle.heads.files import EMBEDDINGS, OWN_KEY, Fields, HeadFiles
 from eagle.heads.layouts import blocks, upstream
-from eagle.heads.layouts.base import Export, Folder, Layout, refuse_unknown_keys
+from eagle.heads.layouts.base import (
+    Export,
+    Folder,
+    Layout,
+    dtype_name,
+    present_traits,
+    refuse_unknown_keys,
+)
+from eagle.heads.validation import ConfigKeys, PositiveInteger
 
 # These keys of a block head's config are passed on to our parser.
 _BLOCK_KEYS = {
@@ -49,13 +61,25 @@ _DESCRIPTIVE_KEYS = {
 }
 
 
+class _ProposalKeys(ConfigKeys):
+    speculative_tokens: Annotated[
+        PositiveInteger,
+        Field(
+            validation_alias=AliasPath(
+                "speculators_config", "proposal_methods", 0, "speculative_tokens"
+            )
+        ),
+    ] = peagle.DEFAULT_LEVELS
+    """The number of levels that the head was trained for."""
+
+
 def read(folder: Folder) -> Layout | None:
     """Return the layout of a head that speculators saved, or None for any other folder."""
     if METHOD_KEY not in folder.fields:
         return None
     method = str(folder.fields[METHOD_KEY])
-    readers = {"eagle": _read_eagle1, "eagle3": _read_eagle3}
-    readers |= dict.fromkeys(blocks.ARCHITECTURES, _read_block)
+    readers = {"eagle": _read_eagle1, "eagle3": _read_eagle3, "peagle": _read_peagle}
+    readers |= dict.fromkeys([*blocks.ARCHITECTURES, "domino"], _read_block)
     require(
         method in readers,
         f"{folder.name} is a {method} speculator, which is an unknown layout; "
@@ -90,6 +114,19 @@ def _read_eagle3(folder: Folder, layer: Fields) -> Layout:
         if key in folder.fields:
             fields[key] = folder.fields[key]
     return upstream.eagle3_layout(folder, fields)
+
+
+def _read_peagle(folder: Folder, layer: Fields) -> Layout:
+    """Read a P-EAGLE head as an EAGLE-3 head, and add its mask token and its depth."""
+    layout = _read_eagle3(folder, layer)
+    require(
+        layout.kind == "peagle",
+        f"{folder.name} is a P-EAGLE head, but it lacks the tensor {peagle.MASK_HIDDEN}",
+    )
+    proposal = _ProposalKeys.read(folder.fields, folder.config_name)
+    layout.fields["mask_token_id"] = folder.fields.get("mask_token_id")
+    layout.fields[peagle.LEVELS_KEY] = proposal.speculative_tokens
+    return layout
 
 
 def _read_block(folder: Folder, layer: Fields) -> Layout:
@@ -134,14 +171,68 @@ def write(head: Export) -> HeadFiles:
         "draft_vocab_size": config.draft_vocab_size,
         "sliding_window_non_causal": not any(config.causal),
         "dtype": layer["dtype"],
-        "speculators_config": {
-            "algorithm": head.kind,
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": config.levels}],
-            "verifier": {"name_or_path": None, "architectures": []},
-        },
+        "speculators_config": _proposal_fields(head),
     }
     return head.files._replace(fields=fields)
+
+
+def write_peagle(head: Export) -> HeadFiles:
+    """Convert a P-EAGLE head into the layout of speculators, which vLLM also reads."""
+    config: peagle.PEagleConfig = head.files.config
+    shape = config.shape
+    traits = {
+        "Gemma 4's layers": shape.is_gemma4,
+        "biases in its layers": shape.qkv_bias or shape.output_bias or shape.mlp_bias,
+        "final_logit_softcapping": config.soft_cap,
+        "no taps": config.taps == (),
+        "another hidden_size than its target": shape.hidden_size != config.target_hidden_size,
+        # vLLM does not pass this key on to a P-EAGLE head.
+        "fc_norm": config.fc_norm and head.engine == "vllm",
+    }
+    unsupported = present_traits(traits)
+    require(not unsupported, f"--to {head.engine} cannot run a head with {some_of(unsupported)}")
+
+    layer = llama_fields(shape) | window_fields(shape)
+    del layer["architectures"]
+    layer["model_type"] = "qwen3" if shape.qk_norm else "llama"
+    layer["head_dim"] = shape.head_dim
+    layer["use_sliding_window"] = any(shape.windows)
+    layer["tie_word_embeddings"] = False
+
+    fields = {
+        "architectures": ["PEagleDraftModel"],
+        METHOD_KEY: "peagle",
+        LAYER_KEY: layer,
+        eagle3.TAPS_KEY: None if config.taps is None else list(config.taps),
+        "mask_token_id": config.mask_token_id,
+        "draft_vocab_size": config.draft_vocab_size,
+        "dtype": dtype_name(head.files.weights["fc.weight"]),
+        "speculators_config": _proposal_fields(head),
+    }
+    for key in eagle3.NORM_KEYS:
+        fields[key] = getattr(config, key)
+
+    # If the file has no embeddings, vLLM uses the target's, but speculators draws random ones.
+    weights = dict(head.files.weights)
+    if head.engine == "speculators" and EMBEDDINGS not in weights:
+        if head.read_embeddings is None:
+            raise EagleError(
+                "speculators needs the target's embeddings in a P-EAGLE head's file; "
+                "give --base-model-path"
+            )
+        weights[EMBEDDINGS] = head.read_embeddings().to("cpu", weights["fc.weight"].dtype)
+    return head.files._replace(fields=fields, weights=weights)
+
+
+def _proposal_fields(head: Export) -> Fields:
+    """Return `speculators_config`, which tells an engine how many tokens to draft."""
+    proposal = {"proposal_type": "greedy", "speculative_tokens": head.files.config.levels}
+    return {
+        "algorithm": head.kind,
+        "default_proposal_method": "greedy",
+        "proposal_methods": [proposal],
+        "verifier": {"name_or_path": None, "architectures": []},
+    }
 
 
 def _unsupported_keys(head: Export) -> list[str]:

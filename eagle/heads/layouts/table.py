@@ -7,6 +7,7 @@ from eagle.errors import EagleError
 from eagle.heads.files import HeadFiles
 from eagle.heads.layouts import (
     deepspec,
+    domino,
     eagle_engines,
     medusa,
     mlp,
@@ -26,6 +27,7 @@ from eagle.heads.layouts.base import Export, Folder, Layout
 _READERS: list[Callable[[Folder], Layout | None]] = [
     speculators.read,
     deepspec.read,
+    domino.read,
     specforge.read,
     z_lab.read,
     mlp.read,
@@ -45,9 +47,11 @@ _DFLASH_WRITERS: dict[str, Callable[[Export], HeadFiles]] = {
 _WRITERS: dict[str, dict[str, Callable[[Export], HeadFiles]]] = {
     "eagle1": dict.fromkeys(["eagle", "sglang", "vllm"], eagle_engines.write_eagle1),
     "eagle3": dict.fromkeys(["eagle", "sglang", "vllm", "llama.cpp"], eagle_engines.write_eagle3),
+    "peagle": dict.fromkeys(["speculators", "vllm"], speculators.write_peagle),
     "dflash": _DFLASH_WRITERS,
     "dflash2": _DFLASH_WRITERS,
     "dspark": dict.fromkeys(["speculators", "vllm", "llama.cpp"], speculators.write),
+    "domino": dict.fromkeys(["specforge", "sglang"], domino.write),
     "medusa": {"vllm": medusa.write},
     "mlp": {"vllm": mlp.write},
     "mtp": {"target": mtp.write},

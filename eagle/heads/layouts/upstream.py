@@ -15,6 +15,7 @@ import torch
 from eagle.errors import require
 from eagle.heads.eagle.config import nested_fields
 from eagle.heads.eagle.eagle3 import TAPS_KEY, USES_TAPS_KEY
+from eagle.heads.eagle.peagle import MASK_HIDDEN
 from eagle.heads.files import EMBEDDINGS, Fields
 from eagle.heads.layouts.base import Folder, Layout, stored_names
 
@@ -83,7 +84,7 @@ def eagle1_layout(folder: Folder, fields: Fields) -> Layout:
 
 
 def eagle3_layout(folder: Folder, fields: Fields) -> Layout:
-    """Return the layout of an EAGLE-3 head, whose `fields` are already in our layout.
+    """Return the layout of an EAGLE-3 or P-EAGLE head, whose `fields` are already ours.
 
     Unlike `eagle1_layout`, this rescales no weights for a target that scales its embeddings.
     EAGLE-3 normalizes the embeddings first, so their scale does not matter.
@@ -108,7 +109,14 @@ def eagle3_layout(folder: Folder, fields: Fields) -> Layout:
 
     if folder.taps:
         fields[TAPS_KEY] = list(folder.taps)
-    return Layout("eagle3", fields, names)
+    if MASK_HIDDEN not in names:
+        return Layout("eagle3", fields, names)
+
+    # Only a P-EAGLE head has this vector. Projects store it with different numbers of axes.
+    tensors = {}
+    if len(folder.checkpoint.shapes[names[MASK_HIDDEN]]) != 3:
+        tensors[MASK_HIDDEN] = folder.checkpoint.read(names.pop(MASK_HIDDEN)).reshape(1, 1, -1)
+    return Layout("peagle", fields, names, tensors=tensors)
 
 
 def _has_eagle3_tensors(folder: Folder) -> bool:

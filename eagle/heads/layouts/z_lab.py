@@ -31,7 +31,7 @@ from eagle.nn.architecture import Architecture
 _DEFAULT_BLOCK_SIZE = 16
 # These are vLLM's, JetSpec's and z-lab's names for one switch: causal attention within a block.
 _CAUSAL_KEYS = ("causal", "causal_head", "is_causal")
-# SpecForge writes these keys for its Domino heads. With these values they change nothing.
+# These keys belong to Domino, but SpecForge may write them for other heads, with these values.
 _NEUTRAL_VALUES = {"shift_label": False, "pure_draft_prefix_len": 0}
 
 
@@ -101,7 +101,10 @@ def read_as(kind: str, folder: Folder) -> Layout:
 
 def _checked_nested_config(kind: str, folder: Folder, method_keys: set[str]) -> Fields:
     """Return `dflash_config` without the keys that have no effect. Refuse an unknown key."""
-    neutral_values = _NEUTRAL_VALUES | {"projector_type": kind}
+    neutral_values: Fields = {
+        key: value for key, value in _NEUTRAL_VALUES.items() if key not in method_keys
+    }
+    neutral_values["projector_type"] = kind
     nested = {}
     for key, value in nested_config(folder).items():
         is_neutral = key in neutral_values and value == neutral_values[key]
@@ -135,12 +138,17 @@ def _read_taps(fields: Fields, source: str) -> list[int]:
 def write(head: Export) -> HeadFiles:
     """Convert a DFlash or DFlash 2 head into z-lab's layout, or refuse it."""
     config: BlockConfig = head.files.config
-    blocks.refuse_unexportable(head)
     require(
         head.files.vocabulary is None and not config.sample_from_anchor,
         "z-lab's layout has no draft vocabulary and no sample_from_anchor; use --to speculators",
     )
+    return head.files._replace(fields=exported_fields(head, blocks.ARCHITECTURES[head.kind]))
 
+
+def exported_fields(head: Export, architecture: str) -> Fields:
+    """Return a block head's config in z-lab's style. `architecture` names the class to load it."""
+    config: BlockConfig = head.files.config
+    blocks.refuse_unexportable(head)
     nested: Fields = {
         "mask_token_id": config.mask_token_id,
         # Our tap i is the input of layer i. z-lab calls that state the output of layer i - 1.
@@ -154,7 +162,7 @@ def write(head: Export) -> HeadFiles:
             nested[key] = scale
 
     fields = blocks.exported_layer_fields(head.files)
-    fields["architectures"] = [blocks.ARCHITECTURES[head.kind]]
+    fields["architectures"] = [architecture]
     fields["block_size"] = config.block_size
 
     # By z-lab's default, exactly the layers with a sliding window are causal.
@@ -168,7 +176,7 @@ def write(head: Export) -> HeadFiles:
     # z-lab's loader needs this key, but uses it only if the taps are not listed.
     fields["num_target_layers"] = head.target.layers if head.target else config.taps[-1] + 1
     fields["dflash_config"] = nested | blocks.fields_of_kind(head)
-    return head.files._replace(fields=fields)
+    return fields
 
 
 def _target_logit_factor(target: Architecture | None, draft_vocab_size: object) -> float:

@@ -53,6 +53,8 @@ class TrainingBatch:
 
     The factor is 0 at the columns that are not anchors. None means that every column has a draft.
     """
+    samples: Sequence[Sample] = ()
+    """The conversations that the row holds."""
 
     @property
     def vocabulary_rows(self) -> Tensor | slice:
@@ -127,6 +129,7 @@ class Batcher:
             lengths=[len(sample.tokens) - 1 for sample in samples],
             loss_weights=loss_weights,
             anchor_weights=anchor_weights,
+            samples=samples,
         )
 
     def loss_scale_for(self, samples: Sequence[Sample]) -> float:
