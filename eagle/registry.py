@@ -37,6 +37,7 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "assistant": "eagle.drafters.assistant:AssistantLoader",
         "head": "eagle.drafters.head:HeadLoader",
         "model": "eagle.drafters.model:ModelLoader",
+        "self": "eagle.drafters.self_loader:SelfLoader",
         "lookup": "eagle.drafters.lookup:LookupDrafter",
         "memory": "eagle.evaluation.answers.memory:MemoryLoader",
     },
@@ -164,6 +165,11 @@ def is_built_in(kind: Kind, name: str) -> bool:
     """Say whether `name` is in `REGISTRY`, and so is not a plug-in."""
     is_python_object = isinstance(name, NamedObject)
     return not is_python_object and _parse_name(name).bare_name in REGISTRY[kind]
+
+
+def is_head_drafter(name: str) -> bool:
+    """Say whether a value of --drafter stands for a trained head, such as `eagle` or `dflash`."""
+    return REGISTRY["drafter"].get(name) == REGISTRY["drafter"]["head"]
 
 
 def short_name(name: str) -> str:

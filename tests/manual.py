@@ -36,7 +36,7 @@ from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # An example may name files in these folders, because a reader works in a checkout.
-CHECKOUT_FOLDERS = ("benchmarks", "configs", "evaluation", "examples", "train")
+CHECKOUT_FOLDERS = ("benchmarks", "configs", "evaluation", "examples", "tests", "train")
 # These launchers pass the words that follow them to `eagle train`.
 TRAINING_LAUNCHERS = ("train/main_deepspeed.py", "examples/train.slurm")
 DEFAULT_ADDRESS = "127.0.0.1:8000"

@@ -18,6 +18,7 @@ PAGES_WITH_EXAMPLES = [
 # The examples of these pages must print this text.
 PRINTED = {
     "README.md": "salt",
+    "ablation.md": r"\end{tabular}",
     "api.md": "max_new_tokens",
     "train-a-head.md": "save and load",
     "write-a-drafter.md": "batch equals single",

@@ -303,6 +303,10 @@ class Model:
         # output folder and in error messages.
         name = Path("sweep")
         settings = call_options(SweepOptions, self._defaults, options, "sweep()")
+        require(
+            settings.cell is None and not settings.list_cells,
+            "sweep() trains no heads, so it has no cells to choose or list; use `eagle sweep`",
+        )
         settings = replace(settings, target=self._models.options, file=name)
         sweep = Sweep(self._models, settings, grid_cells(grid, name))
         return SweepRuns(sweep.run(read_questions(settings.questions)))

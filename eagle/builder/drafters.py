@@ -18,6 +18,7 @@ PATH_OPTIONS = (
     "adapt",
     "drafter_path",
     "memory_file",
+    "skip_layers",
 )
 
 

@@ -14,13 +14,15 @@ from eagle.cli.printing import print_stats, print_titled
 from eagle.cli.running import announce
 from eagle.errors import require, some_of
 from eagle.evaluation.analysis.difference import difference, differences
+from eagle.evaluation.analysis.pooling import variants_of
 from eagle.evaluation.analysis.summary import Summary, stats_of
 from eagle.evaluation.questions.reader import Question, look_up_questions
 from eagle.evaluation.report.difference_tables import differences_table
-from eagle.evaluation.report.flat import write_csv
+from eagle.evaluation.report.flat import flatten, write_csv
 from eagle.evaluation.report.grid import with_distinguishing_labels
 from eagle.evaluation.report.names import run_names
 from eagle.evaluation.report.paper import latex, markdown
+from eagle.evaluation.report.variant_tables import variant_notes, variant_record, variant_tables
 from eagle.options import flag
 from eagle.utils.terminal import printable
 
@@ -77,6 +79,9 @@ class StatsOptions(FileOptions):
     by: UseAppendAction[tuple[_Breakdown, ...]] = ()
     """Also break the acceptance down in this way. `all` gives every breakdown that the file has
     the data for."""
+    pool_seeds: FlagCreatePairsOff[bool] = False
+    """Print one row for all the runs that differ only in the seed that trained their heads. Its
+    intervals cover both the seeds and the questions."""
     json: FlagCreatePairsOff[bool] = False
     """Print one line of JSON for each file."""
     csv: FlagCreatePairsOff[bool] = False
@@ -89,7 +94,7 @@ class StatsOptions(FileOptions):
     """Add 95% intervals to the table of `--markdown` or `--latex`."""
     versus: Path | None = None
     """An answer file to compare each file with, question by question. The default is the first
-    file."""
+    file. With --pool-seeds, it stands for all the seeds of its variant."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,19 +105,25 @@ class StatsOptions(FileOptions):
                 self.markdown or self.latex,
                 "--intervals needs --markdown or --latex; the other forms always have intervals",
             )
-        if self.csv or self.markdown or self.latex:
+        if self.pool_seeds:
+            require(not self.by, "--by describes single runs, so it rules out --pool-seeds")
+        elif self.csv or self.markdown or self.latex:
             require(not self.versus, f"--versus cannot be used with {format_flags[0]}; use --json")
             require(not self.by, f"--by cannot be used with {format_flags[0]}; use --json")
 
 
 # `common` names the most used options, which --help lists first.
-PARSER = Parser(StatsOptions, common="base by versus json")
+PARSER = Parser(StatsOptions, common="base by versus pool_seeds json")
 
 
 def command(arguments: Sequence[str], program: str) -> None:
     options = PARSER.parse(arguments, program)
     announce(program, f"reading {some_of(options.files)}")
     questions_by_id = look_up_questions(options.bench_name, options.question_file)
+    if options.pool_seeds:
+        _print_variants(options, questions_by_id)
+        return
+
     summaries = stats_of(options.files, options.bases, questions_by_id, options.by, options.scorer)
     if options.versus:
         for summary in summaries:
@@ -122,7 +133,7 @@ def command(arguments: Sequence[str], program: str) -> None:
         for summary in summaries:
             print(json.dumps(summary))
     elif options.csv:
-        write_csv(summaries, sys.stdout)
+        write_csv([record for summary in summaries for record in flatten(summary)], sys.stdout)
         _print_remarks_to_stderr(summaries)
     elif options.markdown or options.latex:
         format_table = markdown if options.markdown else latex
@@ -134,6 +145,25 @@ def command(arguments: Sequence[str], program: str) -> None:
                 print()
             print_stats(summary)
         _print_differences(options, summaries, questions_by_id)
+
+
+def _print_variants(options: StatsOptions, questions: Mapping[str, Question]) -> None:
+    variants = variants_of(
+        options.files, options.bases, questions, options.scorer, versus=options.versus
+    )
+    if options.json:
+        for variant in variants:
+            print(json.dumps(variant))
+    elif options.csv or options.markdown or options.latex:
+        if options.csv:
+            write_csv([variant_record(variant) for variant in variants], sys.stdout)
+        else:
+            print(markdown(*variants) if options.markdown else latex(*variants))
+        for note in variant_notes(variants):
+            print(printable(note), file=sys.stderr)
+    else:
+        for table in variant_tables(variants):
+            print_titled(table)
 
 
 def _print_remarks_to_stderr(summaries: Sequence[Summary]) -> None:

@@ -7,6 +7,7 @@ policy and acceptance rule. The engine calls a drafter in this order:
     drafting = drafter.start(rows, capacity)
     drafting.advance(prompt)
     for each round:
+        drafting.begin_tree(cache)               # This is only for a drafter that runs the target.
         for each level of the tree:
             guess = drafting.guess()
             drafting.descend(parents, tokens)    # This is skipped after the last level.
@@ -23,6 +24,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.picking import BestTokens, RankingNoise
 from eagle.core.target import EncodedInputs
+from eagle.core.target_cache import TargetCache
 from eagle.core.tree_ops import PLAIN_TREE_OPS, TreeOps
 
 
@@ -142,6 +144,13 @@ class Drafting(ABC):
         node, the root, whose token is `committed.next_tokens[row, committed.counts[row] - 1]`.
         """
 
+    def begin_tree(self, cache: TargetCache) -> None:  # noqa: B027
+        """Take the target's cache for the tree that is about to be grown.
+
+        The engine calls this only if `Drafter.runs_target` is true. The cache has the batch's
+        present rows, and is valid in `guess` and `descend` until this tree is finished.
+        """
+
     @abstractmethod
     def guess(self) -> Guess:
         """Return the distribution of the next token after each node of the frontier."""
@@ -189,6 +198,8 @@ class Drafter(ABC):
     """The target's layers whose input hidden states this drafter needs in `Committed.features`."""
     key_value_width: int = 0
     """The width of `Committed.keys_and_values`, or 0 if this drafter does not read that field."""
+    runs_target: bool = False
+    """Whether this drafter runs the target on its cache, which `Drafting.begin_tree` then gets."""
     vocabulary: Container[int] | None = None
     """The tokens that this drafter can propose. None means all of the target's tokens."""
     skips_images: bool = False
@@ -228,6 +239,7 @@ def copy_settings(drafter: Drafter, wrapper: Drafter) -> None:
     """Give a `wrapper` the settings that say what `drafter` reads, and how its guesses are used."""
     wrapper.taps = drafter.taps
     wrapper.key_value_width = drafter.key_value_width
+    wrapper.runs_target = drafter.runs_target
     wrapper.skips_images = drafter.skips_images
     wrapper.vocabulary = drafter.vocabulary
     wrapper.abstains = drafter.abstains

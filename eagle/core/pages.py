@@ -332,16 +332,18 @@ class PageTable:
         self._tables_by_page_count = {}
 
         if remainder:
-            (new_page,) = self.store.take(1)
-            self.pages[row].append(new_page)
-            saved_page = saved.pages[full_pages]
-            for tensor in self.store.tensors.values():
-                filled_slots = tensor[saved_page.number, :, :, :remainder]
-                tensor[new_page.number, :, :, :remainder] = filled_slots
+            self.pages[row].append(self.copy_of(saved.pages[full_pages], remainder))
 
         lengths = list(self.host_lengths)
         lengths[row] = length
         self._set_lengths(lengths)
+
+    def copy_of(self, page: Page, num_slots: int) -> Page:
+        """Return a new page that holds the first `num_slots` slots of `page`."""
+        (new_page,) = self.store.take(1)
+        for tensor in self.store.tensors.values():
+            tensor[new_page.number, :, :, :num_slots] = tensor[page.number, :, :, :num_slots]
+        return new_page
 
     def _move_to_front(self, path: Tensor) -> None:
         """Copy the scratch slots `path` [rows, path length] to each row's first scratch slots."""

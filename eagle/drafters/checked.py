@@ -8,6 +8,7 @@ from torch import Tensor
 
 from eagle import registry
 from eagle.core.drafter import Committed, Drafter, Drafting, Guess, copy_settings
+from eagle.core.target_cache import TargetCache
 from eagle.errors import require
 
 _ROUNDING_SLACK = 1e-3  # Rounding may leave a log-probability this far above 0.
@@ -34,6 +35,14 @@ class CheckedDrafter(Drafter):
         required_methods = ["advance", "guess", "descend", "keep_rows"]
         if self.joins:
             required_methods.append("join")
+        if self.runs_target:
+            required_methods.append("begin_tree")
+        else:
+            begin_tree = getattr(type(drafting), "begin_tree", Drafting.begin_tree)
+            require(
+                begin_tree is Drafting.begin_tree,
+                f"{self.name} has begin_tree(), which is called only if it sets runs_target = True",
+            )
         label = f"{self.name}: the result of start()"
         registry.check_methods(label, drafting, Drafting, required_methods)
         return _CheckedDrafting(self, drafting)
@@ -56,6 +65,9 @@ class _CheckedDrafting(Drafting):
         self._num_rows = len(committed.counts)
         self._frontier_size = 1
         self._drafting.advance(committed)
+
+    def begin_tree(self, cache: TargetCache) -> None:
+        self._drafting.begin_tree(cache)
 
     def guess(self) -> Guess:
         guess = self._drafting.guess()

@@ -88,6 +88,9 @@ class HeadLoader(DrafterLoader):
         # for the default meaning.
         if self.head.reading:
             record["head_reading"] = self.head.reading
+        # With these options, `eagle stats --pool-seeds` finds the heads that share a recipe.
+        if "training" in self.head.provenance:
+            record["head_training"] = self.head.provenance["training"]
         if "images" in self.head.provenance:
             record["head_images"] = self.head.provenance["images"]
         record["head_changes"] = self._config_overrides  # This is the value of --head-config.

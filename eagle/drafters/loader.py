@@ -19,6 +19,7 @@ from eagle import registry
 from eagle.core.drafter import Drafter
 from eagle.core.learning import Learner
 from eagle.drafters.checked import CheckedDrafter
+from eagle.drafters.target import DraftTarget, tuned_decoder_of
 from eagle.errors import EagleError, require
 from eagle.heads.config import are_ascending_layers
 from eagle.models.loaded import Models
@@ -61,6 +62,23 @@ class DraftContext:
     """The value of `--drafter-path`, for the drafter to use as it likes."""
     layers: int
     """The number of the target's layers. Each of the drafter's `taps` must be below it."""
+    target: DraftTarget
+    """The loaded target, whose layers, embeddings and output layer the drafter may run."""
+
+
+def draft_context(models: Models, drafter_path: str | None) -> DraftContext:
+    target = models.target
+    placement = models.draft_placement
+    return DraftContext(
+        vocab_size=target.vocab_size,
+        hidden_size=target.hidden_size,
+        device=placement.device,
+        dtype=placement.dtype,
+        base_model_path=target.name,
+        drafter_path=drafter_path,
+        layers=target.shape.layers,
+        target=DraftTarget(models),
+    )
 
 
 class DrafterLoader(ABC):
@@ -198,17 +216,7 @@ class ClassLoader(DrafterLoader):
         return {} if self._is_built_in else {"drafter_path": self._drafter_path}
 
     def load(self) -> Drafter:
-        target = self._models.target
-        placement = self._models.draft_placement
-        context = DraftContext(
-            vocab_size=target.vocab_size,
-            hidden_size=target.hidden_size,
-            device=placement.device,
-            dtype=placement.dtype,
-            base_model_path=target.name,
-            drafter_path=self._drafter_path,
-            layers=target.shape.layers,
-        )
+        context = draft_context(self._models, self._drafter_path)
         if self._takes_context():
             drafter = registry.build("drafter", self.name, Drafter, context)
         else:
@@ -216,6 +224,8 @@ class ClassLoader(DrafterLoader):
 
         if self._is_built_in:
             return drafter
+        if drafter.runs_target:
+            tuned_decoder_of(self._models)  # This refuses a target that a drafter cannot run.
         _check_taps(self.name, drafter.taps, context.layers)
         return CheckedDrafter(self.name, drafter, context.vocab_size, context.device)
 

@@ -8,27 +8,19 @@ short answer, and the reading whose drafts best match the target's distribution 
 """
 
 import logging
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from eagle.acceptance.exact import ExactRule
 from eagle.core.drafter import Committed
-from eagle.core.records import Request
 from eagle.core.target import encoded_inputs_of, prefill_text
-from eagle.engine.engine import Engine
-from eagle.engine.stops import Stops
+from eagle.drafters.sample_text import sample_text
 from eagle.heads.base import HeadDrafter
 from eagle.heads.storage import StoredHead
 from eagle.models.loaded import Models
-from eagle.options import SamplingParams
 from eagle.text.token_prompt import TokenPrompt
 
-_QUESTION = "Explain how a bicycle's gears work, and then describe a ride through a town."
-# The answer is sampled, because a small target that decodes greedily tends to repeat itself.
-_SAMPLING = SamplingParams(max_new_tokens=96, temperature=0.7, seed=0)
 _CHAIN_LEVELS = 3
 
 # A head counts as trained if it gives the target's best token at least this many times the
@@ -64,7 +56,7 @@ def best_reading(
         return readings[0]
 
     with models.lock:
-        prompt, answer = _sample_text(models)
+        prompt, answer = sample_text(models)
         scores = [_score(models, load(reading), prompt, answer) for reading in readings]
     best = max(range(len(readings)), key=lambda index: scores[index].log_probability)
 
@@ -89,26 +81,6 @@ def _describe(head: StoredHead, models: Models) -> str:
     # Config formats keep the taps under different keys, so that entry is recognized by its value.
     other_settings = [f"{key} {value}" for key, value in head.reading.items() if value != taps]
     return ", ".join([f"taps {taps}", *other_settings])
-
-
-def _sample_text(models: Models) -> tuple[TokenPrompt, list[int]]:
-    """Return a prompt, and the answer that the target writes for it."""
-    target = models.target
-    context_length = models.stops.context_length
-
-    # A target that cannot be asked a question in a chat gets an arbitrary short prompt.
-    arbitrary_token = 1
-    prompt = target.short_prompt(TokenPrompt([arbitrary_token]), tokens=1)
-    if target.has_tokenizer and not target.needs_inputs and target.chat.tokenizer.chat_template:
-        question = target.chat.prompt([{"role": "user", "content": _QUESTION}])
-        max_prompt_tokens = math.ceil(context_length / 4)  # This leaves room for the answer.
-        prompt = TokenPrompt(question.tokens[-max_prompt_tokens:])
-
-    if models.server_writer:
-        return prompt, models.server_writer.answer(Request.of(prompt, _SAMPLING)).tokens
-    engine = Engine(models.decoder, speculation=None, rule=ExactRule(), stops=Stops(context_length))
-    (answer,) = engine.generate([Request.of(prompt, _SAMPLING)])
-    return answer.request.token_prompt, answer.tokens
 
 
 def _score(models: Models, drafter: HeadDrafter, prompt: TokenPrompt, answer: list[int]) -> _Score:

@@ -94,7 +94,7 @@ class Batch:
         `ahead` comes from the previous round, if that round has not been settled yet.
         """
         inputs = self.round_inputs(ahead)
-        tree = self.proposer.draft(inputs)
+        tree = self.proposer.draft(inputs, self.verifier.cache)
         output = self.verifier.verify(tree)
         accepted = self.accept(tree, output, inputs)
 

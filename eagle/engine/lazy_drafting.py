@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from eagle.core.drafter import Committed, Drafting, Guess
 from eagle.core.picking import BestTokens, RankingNoise
+from eagle.core.target_cache import TargetCache
 
 # This is the type of `Drafter.start`, which takes the number of rows and their capacity.
 Start = Callable[[int, int], Drafting]
@@ -64,6 +65,8 @@ class LazyDrafting(Drafting):
         # `_Row.missed`, it still has its tree's tokens and the target's logits after them. It is
         # dropped when the rows change.
         self._latest_round: Committed | None = None
+        # This is the target's cache for the present tree, until the drafter has been given it.
+        self._lent_cache: TargetCache | None = None
 
     def advance(self, committed: Committed) -> None:
         if not self._rows:
@@ -83,12 +86,15 @@ class LazyDrafting(Drafting):
         if counts and max(counts) - min(counts) > self._slack:
             self._catch_up()
 
+    def begin_tree(self, cache: TargetCache) -> None:
+        self._lent_cache = cache
+
     def guess(self) -> Guess:
-        self._catch_up()
+        self._prepare_to_guess()
         return self._drafting.guess()
 
     def best_tokens(self, count: int, noise: RankingNoise | None) -> BestTokens | None:
-        self._catch_up()
+        self._prepare_to_guess()
         return self._drafting.best_tokens(count, noise)
 
     def descend(self, parents: Tensor, tokens: Tensor) -> None:
@@ -123,6 +129,12 @@ class LazyDrafting(Drafting):
         self._rows = rows
         self._have_rows_changed = True
         self._latest_round = None
+
+    def _prepare_to_guess(self) -> None:
+        self._catch_up()
+        if self._lent_cache is not None:
+            self._drafting.begin_tree(self._lent_cache)
+            self._lent_cache = None
 
     def _catch_up(self) -> None:
         """Give `self._drafting` the batch's current rows, and all the tokens that it missed."""

@@ -21,12 +21,13 @@ from eagle.backends.devices import hardware_of
 from eagle.core.drafter import Committed, Drafter, Drafting, Shared
 from eagle.core.frontier import MergedFrontier
 from eagle.core.learning import Learner
-from eagle.core.pages import Ahead
+from eagle.core.pages import PAGE, Ahead
 from eagle.core.policy import Limits, NoDraft, RoundResult, TreePolicy, Workload
 from eagle.core.records import Generation
 from eagle.core.rule import ChildSelection
 from eagle.core.sampling import Sampler
-from eagle.core.target import ForwardOutput
+from eagle.core.target import Cache, ForwardOutput
+from eagle.core.target_cache import lend
 from eagle.core.tensors import take, to_device
 from eagle.core.tree import Tree
 from eagle.engine.accepted import Accepted
@@ -100,9 +101,12 @@ class Speculation:
     def scratch(self) -> int:
         """The number of slots that a tree and its root need in the target's cache, for each row.
 
-        These *scratch* slots follow the row's committed text.
+        These *scratch* slots follow the row's committed text. A drafter that runs the target needs
+        more of them: for the root, for the nodes that get children, and for a copy of one page.
         """
-        return self.policy.nodes + 1
+        slots_of_one_drafter = 1 + self.policy.expansions + PAGE
+        num_drafters = sum(drafter.runs_target for drafter in self.drafters.values())
+        return self.policy.nodes + 1 + num_drafters * slots_of_one_drafter
 
     @property
     def capturable(self) -> bool:
@@ -169,12 +173,12 @@ class Proposer:
         self.policy = self.speculation.policy.plan(workload._replace(clock=self.stopwatch.clock))
 
     @timed("draft")
-    def draft(self, inputs: RoundInputs) -> Tree:
+    def draft(self, inputs: RoundInputs, target_cache: Cache) -> Tree:
         """Grow a tree below each row's root, within the row's grammar and its length limit."""
         self._merged_frontier = None
         if self.policy.levels == 0 or max(inputs.max_depths) == 0:
             return Tree.of_roots(inputs.roots)
-        tree = without_forbidden(self._grow(inputs), inputs.grammars)
+        tree = without_forbidden(self._grow_beside(target_cache, inputs), inputs.grammars)
         if min(inputs.max_depths) < tree.levels:
             return tree.pruned_to(to_device(inputs.max_depths, inputs.roots.device))
         return tree
@@ -343,6 +347,17 @@ class Proposer:
             start=drafter.start if drafter.joins else None,
             capacity=capacity,
         )
+
+    def _grow_beside(self, target_cache: Cache, inputs: RoundInputs) -> Tree:
+        """Grow the tree, and meanwhile lend the target's cache to the drafters that run on it."""
+        drafters = self.speculation.drafters
+        borrowers = [name for name, drafter in drafters.items() if drafter.runs_target]
+        if not borrowers:
+            return self._grow(inputs)
+        with lend(target_cache, inputs.roots.flatten()) as lent:
+            for name in borrowers:
+                self._draftings[name].begin_tree(lent)
+            return self._grow(inputs)
 
     def _grow(self, inputs: RoundInputs) -> Tree:
         speculation = self.speculation

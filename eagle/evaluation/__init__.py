@@ -16,6 +16,7 @@ same names. Importing this package does not import torch.
 
 from eagle.evaluation.analysis.accuracy import score
 from eagle.evaluation.analysis.difference import difference
+from eagle.evaluation.analysis.pooling import pool_seeds
 from eagle.evaluation.analysis.summary import stats
 
-__all__ = ["difference", "score", "stats"]
+__all__ = ["difference", "pool_seeds", "score", "stats"]

@@ -2,7 +2,8 @@
 
 Each function takes one or more summaries as separate arguments, and returns a matplotlib `Figure`.
 A notebook shows the figure as it is, and `savefig` writes it to a file. A run has the same colour
-in every plot that is given the same summaries in the same order.
+in every plot that is given the same summaries in the same order. `by_variant` and
+`learning_curves` take the results of `pool_seeds` instead.
 
 ```python
 from eagle.evaluation import plots, stats
@@ -31,6 +32,7 @@ from eagle.evaluation.report.token_plots import (
     rejected_tokens,
     repeats,
 )
+from eagle.evaluation.report.variant_plots import by_variant, learning_curves
 
 __all__ = [
     "accept_lengths",
@@ -39,9 +41,11 @@ __all__ = [
     "by_group",
     "by_position",
     "by_step",
+    "by_variant",
     "calibration",
     "draft_endings",
     "heat_map",
+    "learning_curves",
     "n_alpha",
     "over_time",
     "pareto",

@@ -1,8 +1,8 @@
 """Answer files and their statistics as pandas tables, and as tables for a paper.
 
 `rounds`, `tokens` and `turns` read answer files and return their raw data. `figures` and `levels`
-take the results of `stats`. These five need pandas, from the `notebooks` extra. `markdown` and
-`latex` return text.
+take the results of `stats`, and `variants` takes those of `pool_seeds`. These need pandas, from the
+`notebooks` extra. `markdown` and `latex` return text.
 
 ```python
 from eagle.evaluation import stats, tables
@@ -25,13 +25,14 @@ from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.answers.schema import AnswerLine, Choice
 from eagle.evaluation.questions.sets import task_of
 from eagle.evaluation.report.flat import Record, flatten
-from eagle.evaluation.report.names import file_names, run_names, with_caveats
+from eagle.evaluation.report.names import file_names, require_variants, run_names, with_caveats
 from eagle.evaluation.report.paper import latex, markdown
+from eagle.evaluation.report.variant_tables import variant_record
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-__all__ = ["figures", "latex", "levels", "markdown", "rounds", "tokens", "turns"]
+__all__ = ["figures", "latex", "levels", "markdown", "rounds", "tokens", "turns", "variants"]
 
 _CHOICE_COLUMNS = ("run", "question_id", "task", "category", "choice")
 _TURN_FIGURES = (
@@ -164,6 +165,18 @@ def levels(*summaries: Summary) -> "DataFrame":
             record["n_alpha_high"] = whole_run[f"n_alpha_{level}_high"]
             records.append(record)
     return _data_frame(records)
+
+
+def variants(*pooled: Summary) -> "DataFrame":
+    """Return a table with a row for each result of `pool_seeds`, indexed by variant and decoding.
+
+    The table has the same columns as `eagle stats --pool-seeds --csv`. They include `seeds`, `tau`,
+    `tau_low`, `tau_high`, `tau_difference` and `tau_difference_verdict`.
+    """
+    require(pooled, "give the results of pool_seeds()")
+    require_variants(pooled)
+    records = [variant_record(variant) for variant in pooled]
+    return _data_frame(records).set_index(["variant", "decoding"])
 
 
 def _choices(files: Sequence[File]) -> Iterator[tuple[Record, AnswerLine, Choice]]:

@@ -140,11 +140,17 @@ def _read_joined(
 class _TracedStack:
     """The `FusedStack` that runs a compiled trace of one token's pass through `stack`."""
 
-    def __init__(self, stack: LayerStack, backend: Backend) -> None:
+    def __init__(
+        self, stack: LayerStack, backend: Backend, skipped: frozenset[int] = frozenset()
+    ) -> None:
+        self._stack = stack
+        self._backend = backend
         self._tracer = backend.new_tracer(AttentionLayers.of(stack.shape))
         self._source = torch.zeros(1, 1, stack.shape.hidden_size)
         with self._tracer.recording(self._source):
-            self._states = stack.tapped_states(self._source, self._tracer, range(len(stack)))
+            self._states = stack.tapped_states(
+                self._source, self._tracer, range(len(stack)), skipped
+            )
 
     def __call__(self, hidden: Tensor, attend: CachedAttention, taps: Sequence[int]) -> Tensor:
         def results() -> list[Tensor]:
@@ -153,6 +159,9 @@ class _TracedStack:
         # `taps` lists the layers whose inputs are returned. A separate program is compiled for each
         # such list, at its first use.
         return self._tracer.compile(tuple(taps), self._source, results).run_over(hidden, attend)
+
+    def without(self, skipped: frozenset[int]) -> "_TracedStack":
+        return _TracedStack(self._stack, self._backend, skipped)
 
     def refresh(self) -> None:
         self._tracer.refresh()

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from eagle.models.network import Network, NetworkOutput
+from eagle.models.network import Network, NetworkOutput, compiled_part
 from eagle.nn.architecture import Architecture
-from eagle.nn.cache import AttentionLayers
+from eagle.nn.cache import AttentionLayers, CachedAttention
 from eagle.nn.elementwise import ElementwiseOps, use_ops
 from eagle.nn.layer import Attend
 from eagle.nn.stack import FusedStack, LayerStack, refresh_fused_stacks
@@ -33,6 +33,7 @@ class LlamaNetwork(nn.Module, Network):
         self.layers = LayerStack(shape, last_norm=norm.forward)
         self.norm = norm
         self.lm_head = nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
+        self._compiled_parts: dict[frozenset[int], FusedStack] = {}
 
     @property
     def model(self) -> nn.Module:
@@ -68,6 +69,16 @@ class LlamaNetwork(nn.Module, Network):
         """
         return NetworkOutput(self.layers(self.embed(tokens), attend, taps))
 
+    def run_part(
+        self, tokens: Tensor, attend: CachedAttention, skipped: frozenset[int], *, may_compile: bool
+    ) -> NetworkOutput:
+        hidden = self.embed(tokens)
+        if not (may_compile and self.fused):
+            (state,) = self.layers.tapped_states(hidden, attend, taps=(), skipped=skipped)
+            return NetworkOutput(state)
+        program = compiled_part(self._compiled_parts, skipped, self.fused.without)
+        return NetworkOutput(program(hidden, attend, taps=()))
+
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens(tokens).to(self.norm.weight.dtype)
 
@@ -76,6 +87,7 @@ class LlamaNetwork(nn.Module, Network):
 
     def refresh(self) -> None:
         refresh_fused_stacks(self)
+        self._compiled_parts.clear()
 
     def use_ops(self, ops: ElementwiseOps) -> None:
         use_ops(self, ops)

@@ -1,17 +1,22 @@
 """The interface of the layers that a `TunedDecoder` runs."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from eagle.models.decoder import OutputLayer
-from eagle.nn.cache import AttentionLayers
+from eagle.nn.cache import AttentionLayers, CachedAttention
 from eagle.nn.elementwise import PLAIN_OPS, ElementwiseOps
 from eagle.nn.layer import Attend
 from eagle.nn.recurrent import Recurrent
 from eagle.nn.state_cache import AdvanceStates, RecurrentLayers
+
+# A network keeps the compiled programs of this many parts of itself. They share its weights.
+_MAX_COMPILED_PARTS = 8
+
+Program = TypeVar("Program")
 
 
 class NetworkOutput(NamedTuple):
@@ -96,6 +101,15 @@ class Network:
         """
         raise NotImplementedError
 
+    def run_part(
+        self, tokens: Tensor, attend: CachedAttention, skipped: frozenset[int], *, may_compile: bool
+    ) -> NetworkOutput:
+        """Do what `run` does without taps, but leave out the layers `skipped`.
+
+        With `may_compile`, a network that is `fused` compiles this part of itself at its first use.
+        """
+        raise NotImplementedError
+
     def embed(self, tokens: Tensor) -> Tensor:
         """See `LoadedDecoder.embed`."""
         raise NotImplementedError
@@ -121,3 +135,17 @@ class Network:
         Return None for a model without experts.
         """
         return None
+
+
+def compiled_part(
+    programs: dict[frozenset[int], Program],
+    skipped: frozenset[int],
+    compile_without: Callable[[frozenset[int]], Program],
+) -> Program:
+    """Return the program without the layers `skipped` from `programs`, compiling it if need be."""
+    if skipped not in programs:
+        if len(programs) == _MAX_COMPILED_PARTS:
+            oldest = next(iter(programs))
+            del programs[oldest]
+        programs[skipped] = compile_without(skipped)
+    return programs[skipped]

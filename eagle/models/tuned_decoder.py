@@ -24,7 +24,7 @@ from eagle.models.decoder import (
     prefill_with_scored_chunks,
     tokens_for_states,
 )
-from eagle.models.network import Network
+from eagle.models.network import Network, NetworkOutput
 from eagle.models.placement import Placement
 from eagle.nn.cache import AttentionLayers, AttentionShape, KVCache
 from eagle.nn.elementwise import ElementwiseOps
@@ -171,6 +171,22 @@ class TunedDecoder(LoadedDecoder):
         if expert_count is None:
             return output
         return output._replace(experts=expert_count.unsqueeze(0))
+
+    def run_part(
+        self,
+        tokens: Tensor,
+        cache: Any,
+        mask: TreeMask,
+        skipped: frozenset[int],
+        *,
+        may_compile: bool,
+    ) -> NetworkOutput:
+        """Run a drafter's nodes without the layers `skipped`. Return their states and logits."""
+        attend = cache.attention(mask)
+        output = self.network.run_part(tokens, attend, skipped, may_compile=may_compile)
+        if output.logits is None:
+            return output._replace(logits=self.logits(output.features))
+        return output
 
     def _run_and_score(
         self, batch: ForwardBatch, tokens: Tensor, mask: TreeMask, scored: Tensor | None

@@ -9,6 +9,7 @@ A *plane* holds one layer's keys, or one layer's values. Layers with the same `k
 is the number of slots that attention covers in each row, counting committed and scratch slots.
 """
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple, Self
@@ -17,9 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle.core.pages import PageStore
+from eagle.core.pages import PAGE, PageStore
+from eagle.core.target_cache import Spans
 from eagle.core.tensors import to_device
 from eagle.core.tree_mask import TreeMask
+from eagle.errors import require
 from eagle.nn.architecture import Architecture
 from eagle.nn.sdpa import without_cudnn
 from eagle.nn.slots import CacheLayout, SlotCache
@@ -154,6 +157,43 @@ class KVCache(SlotCache):
         if self._shifts is not None and other._shifts is not None:
             self._shifts = torch.cat([self._shifts, other._shifts])
 
+    def fork(self, spans: Spans | None) -> Self:
+        """Return a cache of the same texts, whose scratch slots are its own. Never commit to it.
+
+        With `spans`, each row keeps only the pages that those ranges of positions touch, and its
+        last, partly filled page. The keys were rotated at their true positions, so the tokens that
+        are left out become `position_shifts`.
+        """
+        fork = copy.copy(self)
+        fork.keep_rows(range(len(self.pages)))  # This gives the copy lists and tensors of its own.
+        kept_lengths = []
+        for row, length in enumerate(self.host_lengths):
+            num_full_pages, remainder = divmod(length, PAGE)
+            pages = self.pages[row][:num_full_pages]
+            if spans is not None:
+                pages = [page for index, page in enumerate(pages) if _touch(spans[row], index)]
+            kept_lengths.append(len(pages) * PAGE + remainder)
+            if remainder:
+                pages.append(self.copy_of(self.pages[row][num_full_pages], remainder))
+            fork.pages[row] = pages
+
+        fork._set_lengths(kept_lengths)
+        if spans is not None:
+            left_out = self.lengths - fork.lengths
+            fork._shifts = left_out if self._shifts is None else left_out + self._shifts
+        return fork
+
+    def keys(self, layer: int) -> Tensor:
+        """Return a copy of a layer's keys [rows, kv_heads, longest, head_dim], padded with 0."""
+        num_layers = len(self.layers.places)
+        require(
+            layer in range(num_layers), f"the target's attention layers are 0 to {num_layers - 1}"
+        )
+        layout = CacheLayout(self, TreeMask.empty(len(self.pages), self.device))
+        keys = layout.read(*self.place_of(layer))
+        is_padding = torch.arange(layout.span, device=self.device) >= self.lengths[:, None]
+        return keys.masked_fill(is_padding[:, None, :, None], 0)
+
     def place_of(self, layer: int) -> tuple[Tensor, int]:
         """Return a layer's tensor, and the plane of its keys. Its values are in the next plane."""
         name, plane = self.layers.places[layer]
@@ -259,6 +299,12 @@ class BidirectionalAttention(CachedAttention):
         if layer in self._layers:
             return self._in_both_directions.attend(layer, query, keys, values)
         return super().attend(layer, query, keys, values)
+
+
+def _touch(spans: Sequence[range], page_index: int) -> bool:
+    """Say whether any of `spans` holds a position that lies in a row's page number `page_index`."""
+    page_start = page_index * PAGE
+    return any(span.start < page_start + PAGE and span.stop > page_start for span in spans if span)
 
 
 def _with_sink_scores(mask: Tensor, sinks: Tensor, group_size: int) -> Tensor:

@@ -1,6 +1,6 @@
 """The decoder layers of a Llama-style model, run in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Protocol
 
 import torch
@@ -17,6 +17,9 @@ class FusedStack(Protocol):
     """Computes what `LayerStack.forward` does, as one compiled program."""
 
     def __call__(self, hidden: Tensor, attend: CachedAttention, taps: Sequence[int]) -> Tensor: ...
+
+    def without(self, skipped: frozenset[int]) -> "FusedStack":
+        """Return a program that leaves out the layers `skipped`, and shares these weights."""
 
     def refresh(self) -> None:
         """Bring the program up to date with weights that have been overwritten."""
@@ -59,14 +62,21 @@ class LayerStack(nn.ModuleList):
         states = self.tapped_states(hidden, attend, taps)
         return torch.cat(states, -1) if taps else states[0]
 
-    def tapped_states(self, hidden: Tensor, attend: Attend, taps: Sequence[int]) -> list[Tensor]:
-        """Run in plain torch. List the inputs of the layers in `taps`, then the final output."""
+    def tapped_states(
+        self, hidden: Tensor, attend: Attend, taps: Sequence[int], skipped: Container[int] = ()
+    ) -> list[Tensor]:
+        """Run in plain torch. List the inputs of the layers in `taps`, then the final output.
+
+        The layers in `skipped` are left out, and cannot be taps.
+        """
         rotation = self._rope.at(attend.positions, hidden.dtype, self.ops)
         states = []
         # The hidden state between two layers is `hidden + update`, where `update` is the earlier
         # layer's MLP output. The later layer adds the two, and returns that sum as `layer_input`.
         update = None
         for index, layer in enumerate(self):
+            if index in skipped:
+                continue
             layer_input, hidden, update = layer(hidden, update, rotation, attend)
             if index in taps:
                 states.append(layer_input)

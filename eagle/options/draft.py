@@ -52,6 +52,9 @@ class DraftOptions:
     head_config: Annotated[str | None, arg(metavar="JSON")] = None
     """Override keys of the head's config, as in `{"rope_theta": 10000}`. `eagle doctor` finds which
     keys need another value."""
+    skip_layers: tuple[int, ...] = ()
+    """The target's layers that `--drafter self` leaves out, counted from 0. By default it searches
+    for them when it is loaded."""
     tree: PartName | None = None
     """The shape of the draft: `auto`, `dynamic`, `best`, `static`, `chain` or a plug-in. The
     default is `auto`, which sizes each tree by its measured cost. Giving a size such as `--nodes`

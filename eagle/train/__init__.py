@@ -11,7 +11,8 @@ To change what is learnt, start with `objective.py` and `losses.py`. A run passe
 3. `loop.py`, which takes steps with `trainer.py` and `optimizers/`, and writes checkpoints.
 4. `best_head.py`, which keeps the head that has the highest acceptance on held-out text.
 
-`distilling/` is `eagle distill`, and `adapting/` trains a head while it is in use.
+`distilling/` is `eagle distill`, `sweeping/` trains the heads of `eagle sweep`, and `adapting/`
+trains a head while it is in use.
 """
 
 from eagle.train.entry_points import distill, train

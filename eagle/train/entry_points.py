@@ -1,9 +1,11 @@
 """Training and distillation as Python calls. torch is imported only when one of them runs."""
 
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from eagle.errors import require
 from eagle.train.options import DISTILL_SAMPLING, DistillOptions, TrainOptions
 from eagle.train.recipes import training_defaults
 from eagle.utils.option_files import flat_values, make_options
@@ -47,13 +49,7 @@ def train_with(models: "Models | None", keywords: dict[str, Any]) -> Path:
     """Run `train`. If `models` is given, its target replaces the target named in `keywords`."""
     from eagle.train.loop import run_training
 
-    keywords = dict(keywords)
-    recipe = _as_path(keywords.pop("recipe", None))
-    defaults = training_defaults(recipe, _as_path(keywords.get("deepspeed_config")))
-
-    values = flat_values(defaults) | keywords
-    options = make_options(TrainOptions, values, source="train()", command="train")
-    options = replace(options, length_is_given="max_length" in keywords)
+    options = train_options(keywords, source="train()")
     if models is not None:
         options = replace(options, target=models.options)
     return run_training(options, models)
@@ -63,14 +59,30 @@ def distill_with(models: "Models | None", keywords: dict[str, Any]) -> Path:
     """Run `distill`. If `models` is given, its target replaces the target named in `keywords`."""
     from eagle.train.distilling.run import run_distillation
 
-    values = flat_values(DISTILL_SAMPLING) | keywords
-    options = make_options(DistillOptions, values, source="distill()", command="distill")
-    options = replace(options, limit_is_given="max_new_tokens" in keywords)
+    options = distill_options(keywords, source="distill()")
     if models is not None:
         options = replace(options, target=models.options)
     run_distillation(options, models)
     return options.output
 
 
+def train_options(keywords: dict[str, Any], source: str) -> TrainOptions:
+    """Return the options that `keywords` give, on top of their recipe. Errors name `source`."""
+    keywords = dict(keywords)
+    recipe = _as_path(keywords.pop("recipe", None))
+    defaults = training_defaults(recipe, _as_path(keywords.get("deepspeed_config")))
+
+    options = make_options(TrainOptions, flat_values(defaults) | keywords, source, command="train")
+    return replace(options, length_is_given="max_length" in keywords)
+
+
+def distill_options(keywords: dict[str, Any], source: str) -> DistillOptions:
+    """Return the options of a distillation that `keywords` give. Errors name `source`."""
+    values = flat_values(DISTILL_SAMPLING) | keywords
+    options = make_options(DistillOptions, values, source, command="distill")
+    return replace(options, limit_is_given="max_new_tokens" in keywords)
+
+
 def _as_path(path: str | Path | None) -> Path | None:
+    require(isinstance(path, str | PathLike | None), f"{path!r} is not the path of a file")
     return Path(path) if path else None

@@ -152,11 +152,20 @@ class _Run:
         # compares the server's model and layers with the target's.
         report(check_server(setup, compares=self._is_main))
         self._wait_for_ranks()
-
         if isinstance(setup.features, CachedFeatures):
-            setup.features.capture(self._optimizer.rank, self._optimizer.ranks)
+            self._capture(setup.features)
+
+    def _capture(self, features: CachedFeatures) -> None:
+        """Fill the cache. Runs that share its folder take turns, so none repeats another's work."""
+        with ExitStack() as lock:
+            if self._is_main and features.missing_bytes:
+                folder = features.shards.folder
+                lock.enter_context(exclusive(folder / "shards", wait_for="the features"))
             self._wait_for_ranks()
-            setup.features.shards.refresh()
+            features.shards.refresh()
+            features.capture(self._optimizer.rank, self._optimizer.ranks)
+            self._wait_for_ranks()
+        features.shards.refresh()
 
     def _begin(self) -> Trainer:
         """Return the trainer of a new run, after checking its head."""

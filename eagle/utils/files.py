@@ -12,6 +12,7 @@ functions that take a lock.
 import codecs
 import gzip
 import json
+import logging
 import os
 import re
 import shutil
@@ -184,8 +185,12 @@ def write_error(path: Path, error: Exception) -> OSError:
 
 
 @contextmanager
-def exclusive(path: Path) -> Iterator[None]:
-    """Keep a second run from writing to `path`. The lock ends with the process that holds it."""
+def exclusive(path: Path, wait_for: str | None = None) -> Iterator[None]:
+    """Keep a second run from writing to `path`. The lock ends with the process that holds it.
+
+    A lock that is taken is an error, unless `wait_for` is given. It says in words what the other
+    run is working on, and this run then waits for its turn.
+    """
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -194,7 +199,10 @@ def exclusive(path: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise EagleError(f"another run is writing {path}; wait for it to end") from None
+        if wait_for is None:
+            raise EagleError(f"another run is writing {path}; wait for it to end") from None
+        logging.getLogger(__name__).info("waiting for another process to finish %s", wait_for)
+        lock.acquire(blocking=True)
 
     try:
         yield

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_origin
 
 from pydantic import TypeAdapter
 
@@ -88,6 +88,34 @@ def flat_values(options: Any) -> dict[str, Any]:
         else:
             values[field.name] = value
     return values
+
+
+def options_with_several_values(kind: Any) -> set[str]:
+    """Return the names of the options in the dataclass `kind` whose value is itself a list."""
+    names = set()
+    for field in fields(kind):
+        if is_dataclass(field.type):
+            names |= options_with_several_values(field.type)
+        elif get_origin(field.type) is tuple:
+            names.add(field.name)
+    return names
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """Return the arguments that give a command these options. A value of None is left out."""
+    arguments = []
+    for name, given_value in values.items():
+        flag = name.replace("_", "-")
+        value = _in_command_line_form(name, given_value)
+        if isinstance(value, bool):
+            arguments.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list | tuple):
+            # An option such as --logit-bias holds pairs, which the command line lays end to end.
+            items = [item if isinstance(item, list | tuple) else [item] for item in value]
+            arguments += [f"--{flag}", *(str(part) for item in items for part in item)]
+        elif value is not None:
+            arguments.append(f"--{flag}={value}")  # The = allows a value that begins with a dash.
+    return arguments
 
 
 @cache

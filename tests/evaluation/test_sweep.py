@@ -89,7 +89,7 @@ def test_a_mistake_in_a_grid_is_named_before_any_work(questions, capsys, text, c
     "file", sorted(support.ROOT.glob("configs/sweeps/*")), ids=lambda f: f.stem
 )
 def test_the_shipped_sweeps_are_valid(file):
-    assert len(list(settings(*read_sweep(file)))) > 4
+    assert len(list(settings(*read_sweep(file)[:2]))) > 4
 
 
 def test_a_lossy_run_is_marked_wherever_it_appears_and_its_drift_is_the_targets(questions, capsys):

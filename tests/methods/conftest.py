@@ -14,6 +14,7 @@ class Cast:
             "eagle": {"ea_model_path": str(self.target.head_folder)},
             "head": {"ea_model_path": str(self.target.head_folder)},
             "model": {"drafter_path": str(small.folder)},
+            "self": {"skip_layers": (0,)},
             "lookup": {},
             "memory": {},
         }

@@ -8,7 +8,7 @@ An answer file holds only raw counts and times. Statistics are derived from them
 3. `figures.py` adds up the totals of a group of questions. It applies the formulas of `metrics.py`
    to the sums, and gets their confidence intervals from `bootstrap.py`.
 4. `summary.py`, `accuracy.py` and `difference.py` put the figures together into the results of
-   `stats`, `score` and `difference`.
+   `stats`, `score` and `difference`. `pooling.py` does so for runs that differ only in their seed.
 
 To add a statistic, give `Totals` a property for it, and list that in `figures.py`.
 """

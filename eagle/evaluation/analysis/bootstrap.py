@@ -40,14 +40,7 @@ def resample(*runs: Sequence[Totals]) -> list[Totals]:
     Each argument holds one run's totals, question by question. In the results, every amount is an
     array of shape [RESAMPLES]. All the runs share the same draws, so their differences are paired.
     """
-    # Each run is flattened into a table of numbers, so that a matrix product can sum the resamples.
-    # A run's pooled totals serve only as the layout of its table. They show which fields the run
-    # has, and how long each list of counts is.
-    layouts = [pool(run) for run in runs]
-    tables = []  # Each run's table is [questions, columns].
-    for run, layout in zip(runs, layouts, strict=True):
-        tables.append(np.array([_as_row(totals, layout) for totals in run], dtype=float))
-
+    tables, layouts = _as_tables(runs)
     num_questions = len(runs[0])
     generator = np.random.default_rng(0)
     sums = [np.empty((RESAMPLES, table.shape[1])) for table in tables]
@@ -58,6 +51,15 @@ def resample(*runs: Sequence[Totals]) -> list[Totals]:
         for table, run_sums in zip(tables, sums, strict=True):
             run_sums[start:end] = times_drawn @ table
     return list(map(_as_totals, sums, layouts))
+
+
+def leave_each_out(*runs: Sequence[Totals]) -> list[Totals]:
+    """Return each run's pooled totals without each of its questions in turn, for the jackknife.
+
+    In the results, every amount is an array of shape [questions].
+    """
+    tables, layouts = _as_tables(runs)
+    return list(map(_as_totals, [table.sum(0) - table for table in tables], layouts))
 
 
 def interval(values: Amount) -> Any:
@@ -92,6 +94,19 @@ def _draw_questions(
     return counts.reshape(num_resamples, num_questions).astype(float)
 
 
+def _as_tables(runs: Sequence[Sequence[Totals]]) -> tuple[list[NDArray[np.float64]], list[Totals]]:
+    """Flatten each run into a table [questions, columns], so that NumPy can sum its questions.
+
+    Also return each table's layout, which is the run's pooled totals. They show which fields the
+    run has, and how long each list of counts is.
+    """
+    layouts = [pool(run) for run in runs]
+    tables = []
+    for run, layout in zip(runs, layouts, strict=True):
+        tables.append(np.array([_as_row(totals, layout) for totals in run], dtype=float))
+    return tables, layouts
+
+
 def _as_row(totals: Totals, layout: Totals) -> list[float]:
     """Flatten one question's totals into a row of numbers.
 
@@ -113,7 +128,7 @@ def _as_row(totals: Totals, layout: Totals) -> list[float]:
 
 
 def _as_totals(sums: NDArray[np.float64], layout: Totals) -> Totals:
-    """Turn a table [RESAMPLES, columns] back into totals. This is the inverse of `_as_row`."""
+    """Turn a table [resamples, columns] back into totals. This is the inverse of `_as_row`."""
     columns = iter(sums.T)
     values: dict[str, Any] = {}
     for name in FIELDS:

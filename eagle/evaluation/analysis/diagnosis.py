@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from eagle.evaluation.analysis.metrics import Totals, ratio, shares
 from eagle.evaluation.answers.schema import TreeSizes
+from eagle.registry import REGISTRY, is_head_drafter
 
 LOW_TAU = 1.2  # Under this tau, hardly any draft is accepted.
 # Drafts count as good if more than this share of the verified nodes is accepted.
@@ -57,13 +58,18 @@ _GENERAL_REMEDIES = _Remedies(
     better_drafter="another --drafter",
     cheaper_drafter="try another --drafter",
 )
-_HEAD_DRAFTERS = ("head", "eagle", "dflash", "peagle", "dspark", "domino", "medusa", "mlp", "mtp")
+_HEAD_DRAFTERS = [name for name in REGISTRY["drafter"] if is_head_drafter(name)]
 _REMEDIES_BY_DRAFTER = {
     **dict.fromkeys(_HEAD_DRAFTERS, _HEAD_REMEDIES),
     "model": _Remedies(
         if_nothing_is_accepted="The draft model may be too unlike the target.",
         better_drafter="a closer draft model (--drafter-path)",
         cheaper_drafter="take a smaller draft model (--drafter-path)",
+    ),
+    "self": _Remedies(
+        if_nothing_is_accepted="The target may need the layers that are skipped.",
+        better_drafter="fewer --skip-layers",
+        cheaper_drafter="give more --skip-layers",
     ),
     "lookup": _GENERAL_REMEDIES._replace(
         if_nothing_is_accepted="Lookup needs text that repeats its prompt or itself."

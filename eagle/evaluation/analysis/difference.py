@@ -17,6 +17,7 @@ from eagle.evaluation.analysis.metrics import Amount, Totals, ratio, subtract
 from eagle.evaluation.analysis.run_log import QuestionLog, RunLog, read_run
 from eagle.evaluation.analysis.run_pairs import aligned_questions, find_baseline, pair_runs
 from eagle.evaluation.analysis.summary import File, Summary
+from eagle.evaluation.analysis.variants import differ_only_in_training_seed
 from eagle.evaluation.questions.reader import Question
 
 Difference = dict[str, Any]
@@ -64,6 +65,8 @@ def difference(file: File, other: File) -> Difference:
             - `not_covered` names the sources of chance that lie outside the intervals. They can be
               the `training` of the drafters, the `order` of the questions (for a drafter that
               learns as it answers), noise in the `timing`, and the error of the `cost_model`.
+            - `only_seeds_differ` says that the two heads come from one recipe. Their difference is
+              then the noise of training. To compare recipes, use `pool_seeds`.
 
     Raises:
         EagleError: If the files answer different questions, or differ in `--quantize`.
@@ -142,6 +145,9 @@ def _compare(first: _RunWithBaseline, second: _RunWithBaseline) -> Difference:
         **figures,
         "intervals": intervals,
         "not_covered": _not_covered(first.run, second.run, figures),
+        "only_seeds_differ": differ_only_in_training_seed(
+            first.run.reader.first.options, second.run.reader.first.options
+        ),
         "notes": truncations + notes,
     }
 

@@ -27,12 +27,7 @@ class PairedQuestion(NamedTuple):
 def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
     """Return the counts, the rates and the intervals of a group of questions."""
     run_totals, base_totals = question_totals(questions)
-    if base_totals:
-        # The speeds are compared on times from which any advantage of a cached prompt is removed.
-        timed, timed_base = comparably_timed_totals(questions)
-        rates, intervals = with_intervals(_rates, [run_totals, base_totals, timed, timed_base])
-    else:
-        rates, intervals = with_intervals(_rates, [run_totals])
+    rate_values, intervals = with_intervals(rates, totals_for_rates(questions))
 
     totals = pool(run_totals)
     has_level_counts = _has_level_counts(totals)
@@ -45,7 +40,7 @@ def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
         "new_tokens": totals.new_tokens,
         "wall_time": totals.wall_time,
         "cached_share": totals.cached_share,
-        **rates,
+        **rate_values,
         **judged_counts(run_totals, base_totals),
         "intervals": intervals,
         # For each draft level, `alpha` counts the accepted drafts and `alpha_num` the drafts tried.
@@ -58,6 +53,15 @@ def group_figures(questions: Sequence[PairedQuestion]) -> Figures:
         "time_shares": shares(totals.prompt_times | phase_times) if phase_times else None,
         "round_shares": shares(phase_times) if phase_times else None,
     }
+
+
+def totals_for_rates(questions: Sequence[PairedQuestion]) -> list[list[Totals]]:
+    """Return each argument of `rates`, question by question."""
+    run_totals, base_totals = question_totals(questions)
+    if not base_totals:
+        return [run_totals]
+    # The speeds are compared on times from which any advantage of a cached prompt is removed.
+    return [run_totals, base_totals, *comparably_timed_totals(questions)]
 
 
 def question_totals(questions: Sequence[PairedQuestion]) -> tuple[list[Totals], list[Totals]]:
@@ -113,7 +117,7 @@ def judged_counts(run_totals: Sequence[Totals], base_totals: Sequence[Totals]) -
     return counts
 
 
-def _rates(
+def rates(
     totals: Totals,
     base: Totals | None = None,
     timed: Totals | None = None,
@@ -127,7 +131,7 @@ def _rates(
     if timed is None:
         timed = totals
 
-    rates = {
+    values = {
         "tau": totals.tau,
         "n_alpha": totals.n_alpha if _has_level_counts(totals) else None,
         "per_position_rate": totals.per_position_rate,
@@ -140,24 +144,24 @@ def _rates(
         "spec_bench_tokens_per_second": timed.spec_bench_tokens_per_second,
     }
     if np.any(totals.scored_turns):  # In a bootstrap, the count is an array.
-        rates |= accuracy_rates(totals, base)
+        values |= accuracy_rates(totals, base)
 
     # A target that has an encoder also gets speeds that leave out the encoder's time.
     if totals.encoder_time is not None:
-        rates["decoding_tokens_per_second"] = timed.decoding_tokens_per_second
+        values["decoding_tokens_per_second"] = timed.decoding_tokens_per_second
         if timed_base:
-            rates["decoding_speedup"] = ratio(
+            values["decoding_speedup"] = ratio(
                 timed.decoding_tokens_per_second, timed_base.decoding_tokens_per_second
             )
 
     # A replay, whose rounds are worked out from finished answers, may have predicted costs.
     has_predicted_costs = totals.round_steps is not None
     if has_predicted_costs:
-        rates["predicted_speedup"] = totals.predicted_speedup
-        rates["predicted_break_even_tau"] = totals.predicted_break_even_tau
+        values["predicted_speedup"] = totals.predicted_speedup
+        values["predicted_break_even_tau"] = totals.predicted_break_even_tau
 
     if base and timed_base:
-        rates |= {
+        values |= {
             "base_tokens_per_second": timed_base.tokens_per_second,
             "base_spec_bench_tokens_per_second": timed_base.spec_bench_tokens_per_second,
             "speedup": timed.speedup(timed_base),
@@ -166,7 +170,7 @@ def _rates(
             "base_mean_log_probability": base.mean_log_probability,
             "drift": totals.drift(base),  # This is the difference in mean log-probability.
         }
-    return rates
+    return values
 
 
 def _has_level_counts(totals: Totals) -> bool:

@@ -27,6 +27,7 @@ from eagle.evaluation.analysis.metrics import Totals, pool
 from eagle.evaluation.analysis.run_log import RunLog, count_scorers, read_run
 from eagle.evaluation.analysis.run_pairs import find_baseline, pair_runs, unmatched_questions
 from eagle.evaluation.analysis.served import latency, plain_request_notes, plain_requests
+from eagle.evaluation.analysis.variants import training_of
 from eagle.evaluation.answers.schema import AnswerLine
 from eagle.evaluation.questions.reader import Question, look_up_questions
 from eagle.utils.progress import stage
@@ -160,7 +161,7 @@ def _add_spread_over_seeds(
 def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summary:
     """Return the summary of one run. With a baseline, it covers the turns that both answered."""
     first_line = run.reader.first
-    questions, file_notes = _questions_to_summarize(run, baseline)
+    questions, file_notes = questions_to_summarize(run, baseline)
     totals = pool(question.run.totals() for question in questions)
     temperatures = _served_temperatures(questions)
     # A run that reproduces a paper's experiment records the figures that the paper published.
@@ -208,7 +209,7 @@ def _summarize(run: RunLog, baseline: RunLog | None, by: Sequence[str]) -> Summa
     return summary
 
 
-def _questions_to_summarize(
+def questions_to_summarize(
     run: RunLog, baseline: RunLog | None
 ) -> tuple[list[PairedQuestion], list[str]]:
     """Return the questions that the figures cover, and notes on what is left out of them."""
@@ -256,6 +257,7 @@ def _describe_run(
         "bench_name": first_line.bench_name,
         "given_name": _given_name(first_line),
         "swept": first_line.run.swept if first_line.run else None,
+        "training_seed": training_of(options).get("seed"),
         "accept": options.get("accept") if first_line.tree else None,
         "plain": run.is_plain,
         "temperature": None if mixes_temperatures else temperature,

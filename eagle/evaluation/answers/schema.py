@@ -342,6 +342,8 @@ class RunRecord(BaseModel):
     replay: Replay | None = None
     swept: dict[str, Any] | None = None
     """The options that a sweep gave to this run."""
+    head_dir: str | None = None
+    """The folder of the head that a sweep trained for this run, relative to this file's folder."""
     tree: TreeSizes | None = Field(None, validation_alias=AliasPath("options", "tree"))
 
 

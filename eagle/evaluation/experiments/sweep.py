@@ -3,10 +3,13 @@
 A cell of the grid is one combination of option values. Each cell needs a baseline, which is a run
 of plain decoding with the same sampling. Runs that would be identical are made only once, and share
 one answer file. Most cells therefore share their baseline.
+
+If the sweep has trained heads, each cell is run once with each of them. The exception is a cell
+that has another drafter, such as a published head. It is run once, as a point of comparison.
 """
 
 import logging
-import re
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,10 +27,20 @@ from eagle.evaluation.replay.runner import ReplayedRun, replay
 from eagle.evaluation.replay.source import Source
 from eagle.evaluation.report.grid import grid_runs
 from eagle.evaluation.report.page import check_output, write_report
-from eagle.evaluation.run.grid import Cell, Setting, SweepOptions, settings
+from eagle.evaluation.run.grid import (
+    MAX_CELLS,
+    Cell,
+    Setting,
+    SweepOptions,
+    TrainedHead,
+    safe_file_name,
+    settings,
+)
 from eagle.evaluation.run.ranks import Ranks
 from eagle.evaluation.run.runner import Run, evaluate
 from eagle.models.loaded import Models
+from eagle.options import DraftOptions, drafter_names
+from eagle.registry import is_head_drafter
 from eagle.utils.progress import stage
 
 # A run's name starts with `Method.label`, which already describes these options. The name therefore
@@ -55,20 +68,54 @@ class SweepRuns(list[Summary]):
         self.peers = [run for run in others if not run["plain"]]
 
 
+def check_folder(options: SweepOptions) -> Path:
+    """Refuse an output folder in which the report cannot be written. Return the report's path."""
+    folder = options.folder
+    require(folder.is_dir() or not folder.exists(), f"--output-dir {folder} is a file")
+    page = folder / "report.html"
+    check_output(page)
+    return page
+
+
+def check_grid_for_training(options: SweepOptions, cells: list[Cell], num_heads: int) -> None:
+    """Make those checks of the ways to decode that need no head, before any head is trained."""
+    check_folder(options)
+    drafts = [setting.draft for _, setting in settings(options, cells)]
+    num_runs = num_heads * sum(map(_is_for_trained_heads, drafts))
+    require(
+        num_runs,
+        f"{options.file}: no cell would decode with the trained heads, because each has an "
+        "ea-model-path or a drafter that is not a head",
+    )
+    require(
+        num_runs <= MAX_CELLS,
+        f"{options.file} has {num_runs} combinations of a head and a way to decode; the limit is "
+        f"{MAX_CELLS}",
+    )
+
+
+def _is_for_trained_heads(draft: DraftOptions) -> bool:
+    """Say whether a cell drafts with a head, but does not say which."""
+    names = drafter_names(draft.drafter)
+    leaves_the_choice = names == ["auto"] and not draft.drafter_path
+    return not draft.ea_model_path and (leaves_the_choice or any(map(is_head_drafter, names)))
+
+
 class Sweep:
     """The runs of a grid.
 
     The constructor checks every cell, so that a mistake is reported before any run starts.
     """
 
-    def __init__(self, models: Models, options: SweepOptions, cells: list[Cell]) -> None:
-        self._folder = options.output_dir or Path(options.file.stem)
-        require(
-            self._folder.is_dir() or not self._folder.exists(),
-            f"--output-dir {self._folder} is a file",
-        )
-        self.page = self._folder / "report.html"
-        check_output(self.page)
+    def __init__(
+        self,
+        models: Models,
+        options: SweepOptions,
+        cells: list[Cell],
+        heads: Sequence[TrainedHead] = (),
+    ) -> None:
+        self._folder = options.folder
+        self.page = check_folder(options)
 
         # A sweep that resumes must use the sampling with which its existing files were begun.
         existing_files = sorted(self._folder.glob("*.jsonl"))
@@ -87,7 +134,12 @@ class Sweep:
         """Maps each run's answer file to its baseline's file. A baseline's file maps to itself."""
         with stage("checking the grid"):
             for cell, setting in settings(options, cells):
-                self._add_cell_unless_unsound(cell, setting)
+                if not heads or not _is_for_trained_heads(setting.draft):
+                    self._add_cell_unless_unsound(cell, setting)
+                    continue
+                for head in heads:
+                    draft = replace(setting.draft, ea_model_path=str(head.folder), head=head.plugin)
+                    self._add_cell_unless_unsound(cell, replace(setting, draft=draft), head)
         # A cell is unsound, and skipped, if its tree and its acceptance rule together would change
         # the target's distribution. At least one cell must remain.
         require(
@@ -129,22 +181,26 @@ class Sweep:
             only=asked_ids,
         )
 
-    def _add_cell_unless_unsound(self, cell: Cell, setting: Setting) -> None:
+    def _add_cell_unless_unsound(
+        self, cell: Cell, setting: Setting, head: TrainedHead | None = None
+    ) -> None:
         """Add a cell's runs, or skip the cell with a warning.
 
         `cell` holds only the values that the grid varies, and names the cell in messages. `setting`
         holds all of the cell's options. A cell is skipped if its tree and its acceptance rule
         together would change the target's distribution.
         """
+        if head:
+            cell = cell | {"head": head.folder.name}
         description = ", ".join(f"{name} = {value}" for name, value in cell.items())
         try:
-            self._add_cell(setting)
+            self._add_cell(setting, head)
         except UnsoundPair as error:
             logging.getLogger(__name__).warning("skipping %s: %s", description, error)
         except EagleError as error:
             raise EagleError(f"{self._options.file}, with {description}: {error}") from None
 
-    def _add_cell(self, setting: Setting) -> None:
+    def _add_cell(self, setting: Setting, head: TrainedHead | None) -> None:
         """Add the runs of a cell's baseline and of its method.
 
         With `--peers`, a cell that has a draft model also gets a run of transformers' assisted
@@ -169,7 +225,7 @@ class Sweep:
         base_path = self._add_run(base_class, plain_method, plain)
         if method.policy:  # A method without a tree policy is plain decoding, which was just added.
             run_class = ReplayedRun if self._options.replay else Run
-            path = self._add_run(run_class, method, setting)
+            path = self._add_run(run_class, method, setting, head)
             self.baseline_of[path] = base_path
         if self._options.peers and method.draft_model:
             draft = replace(plain.draft, drafter="model", drafter_path=method.draft_model.name)
@@ -177,13 +233,31 @@ class Sweep:
             self.baseline_of[path] = base_path
         self.baseline_of[base_path] = base_path
 
-    def _add_run(self, run_class: type[Run], method: Method, setting: Setting) -> Path:
+    def _add_run(
+        self,
+        run_class: type[Run],
+        method: Method,
+        setting: Setting,
+        head: TrainedHead | None = None,
+    ) -> Path:
         """Add a run, unless an earlier cell added one with the same options. Return its file."""
         options = self._options
         is_peer = run_class is AssistedRun
         is_baseline = method.policy is None  # Plain decoding has no tree policy.
         is_grid_cell = not is_baseline and not is_peer
-        name = self._name_of("transformers-assisted" if is_peer else method.label, setting)
+        label = "transformers-assisted" if is_peer else method.label
+        name = self._name_of(f"{head.folder.name}-{label}" if head else label, setting)
+        swept = setting.recorded_values() if is_grid_cell else None
+        labels: dict[str, Any] = {
+            "bench_name": options.questions.name,
+            "published": None,  # Only a run of a paper's preset has published results.
+            "swept": swept,
+        }
+        if head and swept:
+            del swept["ea_model_path"]
+            swept.pop("head", None)
+            swept |= {"variant": head.variant, "training_seed": head.seed}
+            labels["head_dir"] = os.path.relpath(head.folder, self._folder)
         # A sweep without --replay may write to the same folder. The suffix keeps the two sweeps'
         # file names apart.
         if run_class is ReplayedRun:
@@ -198,11 +272,7 @@ class Sweep:
             batch_size=options.batch_size,
             system_prompt=options.system_message,
             trace_trees=options.trace_trees and is_grid_cell,
-            labels={
-                "bench_name": options.questions.name,
-                "published": None,  # Only a run of a paper's preset has published results.
-                "swept": setting.recorded_values() if is_grid_cell else None,
-            },
+            labels=labels,
             path_option="--output-dir",  # An error about the file tells the user to change this.
         )
         if isinstance(run, AssistedRun):
@@ -230,8 +300,7 @@ class Sweep:
             is_nonzero_temperature = option == "temperature" and value
             if (was_changed and option not in _OPTIONS_IN_LABEL) or is_nonzero_temperature:
                 parts += [option, str(value)]
-        name = re.sub(r"[^A-Za-z0-9.+]+", "-", "-".join(parts))
-        return name.strip("-")[:_MAX_NAME_LENGTH]
+        return safe_file_name("-".join(parts))[:_MAX_NAME_LENGTH]
 
     def _unused_name(self, name: str) -> str:
         """Return `name`, with a suffix such as -2 or -3 if another run already has that name.

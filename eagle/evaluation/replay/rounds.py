@@ -90,6 +90,11 @@ def replay_turns(
 
     decoder = method.models.decoder
     speculation = cast(Speculation, method.speculation)
+    require(
+        not any(drafter.runs_target for drafter in speculation.drafters.values()),
+        f"--drafter {method.drafter} runs the target on its cache, so it cannot be replayed; use "
+        "`eagle eval`, or a sweep without --replay",
+    )
     drafters = {
         name: WatchedDrafter(drafter, decoder.logits)
         for name, drafter in speculation.drafters.items()

@@ -19,7 +19,8 @@ _SPEED_RATIOS = ("speedup_ratio", "predicted_speed_ratio", "speed_ratio")
 # another source of random variation or error, such as the seed with which a drafter was trained.
 _NOT_COVERED_NOTES = {
     "training": "runs with other drafter weights also differ by the chance of training. The same "
-    "recipe with another seed can be higher or lower too, so compare recipes over several seeds",
+    "recipe with another seed can be higher or lower too, so compare recipes over several seeds, "
+    "with --pool-seeds",
     "order": "a drafter that learns gives other figures in another order of the questions",
     "timing": "each run was timed once, so a change in the machine's speed is not covered",
     "cost_model": "the error of the cost model behind a predicted speed is not covered",
@@ -75,6 +76,8 @@ def _verdict_column(key: str, if_equal: float) -> Column:
         interval = difference["intervals"][key]
         if not interval:
             return UNKNOWN
+        if difference["only_seeds_differ"]:
+            return "only the seed differs"
         low, high = interval
         if low <= if_equal <= high:
             return "within noise"

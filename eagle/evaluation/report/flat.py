@@ -43,9 +43,8 @@ def flatten(summary: Summary) -> Iterator[Record]:
         yield record | _flat_rates(figures) | _flat_counts_and_shares(figures)
 
 
-def write_csv(summaries: Sequence[Summary], file: TextIO) -> None:
-    """Write a row for each group of each run. The columns are the union of all rows' keys."""
-    records = [record for summary in summaries for record in flatten(summary)]
+def write_csv(records: Sequence[Record], file: TextIO) -> None:
+    """Write a row for each record. The columns are the union of all the records' keys."""
     columns = dict.fromkeys(column for record in records for column in record)
     writer = csv.DictWriter(file, columns, lineterminator="\n")
     writer.writeheader()
@@ -58,10 +57,10 @@ def _flat_rates(figures: Figures) -> Record:
     record: Record = {}
     for key, interval in figures["intervals"].items():
         if key not in _RATES_PER_LEVEL:
-            record |= _with_interval(key, figures[key], interval)
+            record |= flat_interval(key, figures[key], interval)
             continue
         for level, rate in enumerate(figures[key] or []):
-            record |= _with_interval(f"{key}_{level}", rate, interval[level] if interval else None)
+            record |= flat_interval(f"{key}_{level}", rate, interval[level] if interval else None)
     return record
 
 
@@ -76,7 +75,8 @@ def _flat_counts_and_shares(figures: Figures) -> Record:
     return record
 
 
-def _with_interval(name: str, value: float | None, interval: Sequence[float] | None) -> Record:
+def flat_interval(name: str, value: float | None, interval: Sequence[float] | None) -> Record:
+    """Return a statistic under `name`, and the ends of its interval under two more keys."""
     low, high = interval or (None, None)
     return {name: value, f"{name}_low": low, f"{name}_high": high}
 

@@ -46,6 +46,13 @@ def require_summaries(summaries: Sequence[object]) -> None:
         )
 
 
+def require_variants(variants: Sequence[object]) -> None:
+    require(
+        all(isinstance(variant, dict) and "per_seed" in variant for variant in variants),
+        "give each result of pool_seeds() as its own argument, as in f(*pool_seeds(*files))",
+    )
+
+
 def with_caveats(name: str, run: Summary) -> str:
     """Add a run's caveats to its name, as in `typical (lossy, temperature=0.7)`."""
     words_of_name = name.split("-")

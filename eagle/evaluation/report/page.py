@@ -3,6 +3,9 @@
 The page opens with a leaderboard for each group of comparable runs. Each leaderboard comes with
 plots, and with a table of how the other runs differ from the best one. A section for each run
 follows, with all of its tables and a sample of its answers.
+
+If some runs differ only in the seed that trained their heads, the page opens with their variants.
+Those are then compared in place of the single runs.
 """
 
 import base64
@@ -15,10 +18,11 @@ from matplotlib.figure import Figure
 
 from eagle.errors import require
 from eagle.evaluation.analysis.difference import differences
+from eagle.evaluation.analysis.pooling import variants_of
 from eagle.evaluation.analysis.summary import Summary, stats_of
 from eagle.evaluation.answers.reader import AnswerReader
 from eagle.evaluation.questions.reader import Question
-from eagle.evaluation.report import grid_plots, plots, token_plots
+from eagle.evaluation.report import grid_plots, plots, token_plots, variant_plots
 from eagle.evaluation.report.breakdown_tables import breakdown_tables
 from eagle.evaluation.report.canvas import COLORS
 from eagle.evaluation.report.difference_tables import differences_table
@@ -33,6 +37,7 @@ from eagle.evaluation.report.names import run_names
 from eagle.evaluation.report.ranking import FIRST_TURN_SPEED, Ranking, leaderboard, rankings
 from eagle.evaluation.report.summary_tables import levels_table, tables
 from eagle.evaluation.report.transcripts import Transcripts
+from eagle.evaluation.report.variant_tables import variant_tables
 from eagle.utils.files import atomic
 from eagle.utils.progress import stage
 from eagle.version import __version__
@@ -73,9 +78,15 @@ def write_report(
             for summary in summaries
         ]
         boards = [_board(ranking, summaries, names, known, only) for ranking in rankings(summaries)]
+        variants = _variants_with_seeds(summaries, known, scorer, only)
+        if variants:
+            for board in boards:
+                board["differences"] = None
         base_files = [summary["base_file"] for summary in summaries if "base_file" in summary]
         page = template("report.html").render(
             version=__version__,
+            variant_tables=variant_tables(variants) if variants else [],
+            variant_plots=_as_images(_plots_of_variants(variants)),
             boards=boards,
             bases=list(dict.fromkeys(base_files)),
             is_crowded=len(summaries) > len(COLORS),
@@ -104,6 +115,33 @@ def _is_report_or_empty(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(_SIGNATURE_WITHIN_BYTES)
     return not start or _SIGNATURE in start
+
+
+def _variants_with_seeds(
+    summaries: Sequence[Summary],
+    questions_by_id: Mapping[str, Question],
+    scorer: str,
+    only_question_ids: Collection[str] | None,
+) -> list[Summary]:
+    """Return the runs' variants, or an empty list unless one of them has several seeds."""
+    if len({summary["training_seed"] for summary in summaries} - {None}) < 2:
+        return []
+    files = [summary["file"] for summary in summaries]
+    bases = [summary.get("base_file") for summary in summaries]
+    variants = variants_of(files, bases, questions_by_id, scorer, only_question_ids)
+    return variants if any(variant["seeds"] > 1 for variant in variants) else []
+
+
+def _plots_of_variants(variants: Sequence[Summary]) -> list[Figure]:
+    if not variants:
+        return []
+    figures = [
+        variant_plots.by_variant(*variants),
+        variant_plots.by_variant(*variants, metric="speedup"),
+        variant_plots.learning_curves(*variants, against="steps"),
+        variant_plots.learning_curves(*variants, against="time"),
+    ]
+    return [figure for figure in figures if figure.legends]  # An empty plot has no legend.
 
 
 def _run_section(

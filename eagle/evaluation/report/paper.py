@@ -7,10 +7,17 @@ from typing import NamedTuple
 
 from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.analysis.judging import describe_accuracy
+from eagle.evaluation.analysis.pooling import TOO_FEW_SEEDS
 from eagle.evaluation.analysis.summary import Summary
-from eagle.evaluation.report.formatting import format_with_interval, in_words
+from eagle.evaluation.report.formatting import UNKNOWN, format_with_interval, in_words
 from eagle.evaluation.report.grid import with_distinguishing_labels
-from eagle.evaluation.report.names import run_names, with_caveats
+from eagle.evaluation.report.names import (
+    require_summaries,
+    require_variants,
+    run_names,
+    with_caveats,
+)
+from eagle.evaluation.report.variant_tables import format_difference
 from eagle.utils.terminal import printable
 
 _OPTIONAL_METRICS = ("accuracy", "speedup", "predicted_speedup")
@@ -28,11 +35,16 @@ _LATEX_ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
+_LATEX_SYMBOLS = {"tau": r"$\tau$", "tau difference": r"$\Delta\tau$"}
+_VERDICT_MARKS = {"higher": " *", "lower": " *", TOO_FEW_SEEDS: " ?"}
+
+
 class _PaperTable(NamedTuple):
-    tasks: list[str]
-    metrics: list[str]
+    metrics_by_task: dict[str, list[str]]
+    """The headings of the columns. A "task" may also be a question set or a way to decode."""
     cells: dict[str, list[str]]
     """Maps each method's name to its row: all metrics of the first task, then of the next."""
+    footnotes: list[str]
 
 
 def markdown(*summaries: Summary, intervals: bool = False) -> str:
@@ -43,17 +55,20 @@ def markdown(*summaries: Summary, intervals: bool = False) -> str:
 
     Args:
         *summaries: The results of `stats`, one for each run. Runs that have the same name but
-            answer different question sets share a row.
-        intervals: Whether to write each figure's 95% interval beside it.
+            answer different question sets share a row. They may also be the results of
+            `pool_seeds`. Each way of decoding then gets columns, with the differences in tau.
+        intervals: Whether to write each figure's 95% interval beside it. Variants always get them.
     """
     table = _paper_table(summaries, intervals)
     headings = [
-        f"{_escape_markdown(task)} {metric}" for task in table.tasks for metric in table.metrics
+        f"{_escape_markdown(task)} {metric}"
+        for task, metrics in table.metrics_by_task.items()
+        for metric in metrics
     ]
     rows = [["method", *headings], [":--"] + ["--:"] * len(headings)]
     rows += [[_escape_markdown(name), *cells] for name, cells in table.cells.items()]
     grid = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    footnotes = [_escape_markdown(note) for note in _accuracy_notes(summaries)]
+    footnotes = [_escape_markdown(note) for note in table.footnotes]
     return "\n\n".join([grid, *footnotes])
 
 
@@ -63,12 +78,11 @@ def latex(*summaries: Summary, intervals: bool = False) -> str:
     This is the table of `eagle stats --latex`. The arguments are the same as for `markdown`.
     """
     table = _paper_table(summaries, intervals)
-    task_headings = [
-        rf"\multicolumn{{{len(table.metrics)}}}{{c}}{{{_escape_latex(task)}}}"
-        for task in table.tasks
-    ]
-    metric_symbols = [r"$\tau$" if metric == "tau" else metric for metric in table.metrics]
-    metric_headings = metric_symbols * len(table.tasks)
+    task_headings = []
+    metric_headings = []
+    for task, metrics in table.metrics_by_task.items():
+        task_headings.append(rf"\multicolumn{{{len(metrics)}}}{{c}}{{{_escape_latex(task)}}}")
+        metric_headings += [_LATEX_SYMBOLS.get(metric, metric) for metric in metrics]
 
     lines = [
         rf"\begin{{tabular}}{{l{'r' * len(metric_headings)}}}",
@@ -82,7 +96,7 @@ def latex(*summaries: Summary, intervals: bool = False) -> str:
     lines.append(r"\hline")
 
     full_width_cell = rf"\multicolumn{{{1 + len(metric_headings)}}}{{p{{0.9\linewidth}}}}"
-    for note in _accuracy_notes(summaries):
+    for note in table.footnotes:
         lines.append(_latex_row(rf"{full_width_cell}{{\small {_escape_latex(note)}}}", []))
     lines.append(r"\end{tabular}")
     return "\n".join(lines)
@@ -99,6 +113,10 @@ def _accuracy_notes(summaries: Sequence[Summary]) -> list[str]:
 
 
 def _paper_table(summaries: Sequence[Summary], with_intervals: bool) -> _PaperTable:
+    require_summaries(summaries)
+    if any("per_seed" in summary for summary in summaries):
+        return _table_of_variants(summaries)
+
     methods = _figures_by_method_and_task(summaries)
     tasks = list(dict.fromkeys(task for by_task in methods.values() for task in by_task))
     tasks.sort(key=lambda task: task == _WHOLE_RUN)  # This moves the whole run's columns last.
@@ -116,7 +134,70 @@ def _paper_table(summaries: Sequence[Summary], with_intervals: bool) -> _PaperTa
             cells[name] += [
                 format_with_interval(figures.get(key), intervals.get(key)) for key in metrics
             ]
-    return _PaperTable(tasks, [in_words(metric) for metric in metrics], cells)
+    headings = {task: [in_words(metric) for metric in metrics] for task in tasks}
+    return _PaperTable(headings, cells, _accuracy_notes(summaries))
+
+
+def _table_of_variants(variants: Sequence[Summary]) -> _PaperTable:
+    """Give each recipe a row, and each way of decoding some columns.
+
+    If there is only one way of decoding, the columns are the tasks instead.
+    """
+    require_variants(variants)
+    rows: dict[str, dict[tuple[str, str], str]] = {}
+    for variant in variants:
+        row = rows.setdefault(with_caveats(variant["variant"], variant), {})
+        by_task = {variant["decoding"]: variant} if variant["decoding"] else _by_task(variant)
+        for task, figures in by_task.items():
+            for metric, cell in _cells_of_variant(figures).items():
+                row[task, metric] = cell
+
+    metrics_by_task: dict[str, list[str]] = {}
+    for task, metric in dict.fromkeys(column for row in rows.values() for column in row):
+        metrics_by_task.setdefault(task, []).append(metric)
+    columns = [(task, metric) for task, metrics in metrics_by_task.items() for metric in metrics]
+    cells = {name: [row.get(column, UNKNOWN) for column in columns] for name, row in rows.items()}
+    return _PaperTable(metrics_by_task, cells, [_footnote_on_seeds(variants)])
+
+
+def _cells_of_variant(figures: Figures) -> dict[str, str]:
+    """Format the figures of a variant, or of one of its tasks, by the headings of their columns."""
+    cells = {}
+    for metric in ("tau", *_OPTIONAL_METRICS):
+        if figures.get(metric) is not None:
+            interval = figures["intervals"][metric]
+            cells[in_words(metric)] = format_with_interval(figures[metric], interval)
+
+    difference = figures.get("difference")
+    if difference and "tau_difference" in difference:
+        mark = _VERDICT_MARKS.get(difference["verdicts"]["tau_difference"], "")
+        cells["tau difference"] = format_difference(difference, "tau_difference") + mark
+    return cells
+
+
+def _footnote_on_seeds(variants: Sequence[Summary]) -> str:
+    """Say what the intervals cover, what the differences are measured from, and what marks mean."""
+    sentences = []
+    counts = sorted({variant["seeds"] for variant in variants} - {1})
+    if counts:
+        sentences.append(
+            f"Means over {' or '.join(map(str, counts))} training seeds, with 95% intervals over "
+            "seeds and questions."
+        )
+    single_runs = dict.fromkeys(variant["variant"] for variant in variants if variant["seeds"] == 1)
+    if single_runs:
+        sentences.append(f"The intervals of {'; '.join(single_runs)} cover only the questions.")
+
+    versus = {variant["difference"]["versus"] for variant in variants if variant["difference"]}
+    references = [variant for variant in variants if variant["label"] in versus]
+    names = dict.fromkeys(reference["variant"] for reference in references)
+    if references:
+        reference_name = references[0]["label"] if len(references) == 1 else "; ".join(names)
+        sentences.append(
+            f"Differences from {reference_name} are paired. A * marks one beyond the noise, after "
+            "Holm's correction, and a ? means that there are too few seeds to tell."
+        )
+    return " ".join(sentences)
 
 
 def _figures_by_method_and_task(summaries: Sequence[Summary]) -> dict[str, dict[str, Figures]]:

@@ -1,32 +1,41 @@
 """The options of `eagle sweep`, and the grid in its TOML file.
 
 A grid lists several values for some draft and sampling options. Each combination of those values is
-a cell of the grid, and becomes one run.
+a cell of the grid, and becomes one run. If the sweep also trains heads, each head gets such a run.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields, replace
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
-from tyro.conf import Positional, arg
+from tyro.conf import FlagCreatePairsOff, Positional, arg
 
 from eagle.errors import require, some_of
 from eagle.evaluation.run.options import RunOptions
 from eagle.options import DraftOptions, SamplingOptions, check_range
 from eagle.registry import is_built_in
-from eagle.utils.option_files import as_options, make_options, read_toml
+from eagle.utils.option_files import (
+    as_options,
+    make_options,
+    options_with_several_values,
+    read_toml,
+)
 
 MAX_CELLS = 256
+_NUMBER_TYPES = ({int}, {float}, {int, float})
 Cell = dict[str, Any]  # A cell holds one value for each option that its grid varies.
+Axes = dict[str, list[Any]]  # These are the values that a grid lists for each of its options.
 
 
 @dataclass(frozen=True)
 class SweepOptions(RunOptions):
     """Run a grid of methods and their baselines in turn, and write a report.
 
+    With a [train] table in its file, the sweep first trains a head for each cell of [train.grid].
     Running the same command again continues an interrupted sweep.
 
     Example:
@@ -44,9 +53,19 @@ class SweepOptions(RunOptions):
     the speedups are then predicted from a cost model, and not measured."""
     peers: bool = False
     """Also run transformers' assisted generation with each draft model."""
+    cell: int | None = None
+    """Train only this cell of [train.grid], counting from 0, as one task of a Slurm array does. The
+    task that ends last also decodes all the heads, and writes the report."""
+    list_cells: FlagCreatePairsOff[bool] = False
+    """Print the number, the name and the state of each cell of [train.grid], and stop."""
+
+    @property
+    def folder(self) -> Path:
+        return self.output_dir or Path(self.file.stem)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_range(self, "cell", low=0)
         require(not (self.peers and self.replay), "the peers cannot be replayed; drop --peers")
         require(
             not self.replay or self.batch_size == 1,
@@ -85,32 +104,83 @@ class Setting:
         return Setting(DraftOptions(drafter="none"), _with_default_acceptance(self.sampling))
 
 
-def read_sweep(path: Path) -> tuple[SweepOptions, list[Cell]]:
-    """Return the options in a sweep's TOML file, and the cells of its grids."""
+class TrainedHead(NamedTuple):
+    """A head that the sweep has trained, and is now to decode with."""
+
+    folder: Path
+    variant: str
+    """What sets the head's training apart besides its seed, such as `loss=lk`."""
+    seed: int
+    plugin: str | None
+    """The head's class, if that is not a built-in one."""
+
+
+class SweepFile(NamedTuple):
+    """The contents of a sweep's TOML file."""
+
+    options: SweepOptions
+    cells: list[Cell]
+    """The cells of its grids of ways to decode."""
+    train: object
+    """Its table [train], or None. `eagle.train.sweeping` reads this table and the next."""
+    distill: object
+    """Its table [distill], or None."""
+
+
+def read_sweep(path: Path) -> SweepFile:
     values = read_toml(path)
-    cells = grid_cells(values.pop("grid", None), path)
+    train = values.pop("train", None)
+    distill = values.pop("distill", None)
+    require(distill is None or train is not None, f"{path} has [distill], so it needs [train] too")
+    # A sweep that trains needs no grid. Its heads are then decoded with the file's own options.
+    cells = grid_cells(values.pop("grid", None if train is None else {}), path)
     options = make_options(SweepOptions, values, source=path, command="sweep")
-    return replace(options, file=path), cells
+    return SweepFile(replace(options, file=path), cells, train, distill)
 
 
 def grid_cells(grid_or_grids: object, path: Path) -> list[Cell]:
-    """Expand one grid, or a list of grids, into all their combinations. Errors name `path`."""
+    """Expand one grid of ways to decode, or a list of them, into all their combinations."""
+    all_axes = grid_axes(grid_or_grids, path, options_with_several_values(Setting))
+    for axes in all_axes:
+        unknown = axes.keys() - Setting().values().keys()
+        require(
+            not unknown,
+            f"{path}: a grid varies draft and sampling options, not {some_of(unknown)}; options of "
+            "training belong in [train.grid]",
+        )
+    return [cell for axes in all_axes for cell in combinations(axes)]
+
+
+def grid_axes(
+    grid_or_grids: object, path: Path, list_options: Collection[str], table: str = "grid"
+) -> list[Axes]:
+    """Check one grid, or a list of grids, and return each grid's axes.
+
+    `list_options` are the options whose value is itself a list. Errors name `path`, and the TOML
+    `table` that holds the grids.
+    """
     grids: list[Any] = grid_or_grids if isinstance(grid_or_grids, list) else [grid_or_grids]
+    example = "levels = [2, 4]" if table == "grid" else "seed = [0, 1, 2]"
     require(
         grids and all(isinstance(grid, dict) for grid in grids),
-        f"{path} needs a [grid] table, or several [[grid]], such as: levels = [2, 4]",
+        f"{path} needs a [{table}] table, or several [[{table}]], such as: {example}",
     )
-    axes_of_grids = [_axes(as_options(grid, path), path) for grid in grids]
-    num_cells = sum(math.prod(map(len, axes.values())) for axes in axes_of_grids)
+    all_axes = [_axes(as_options(grid, path), path, list_options) for grid in grids]
+    num_cells = sum(math.prod(map(len, axes.values())) for axes in all_axes)
     require(
         num_cells <= MAX_CELLS, f"{path} has {num_cells} combinations; the limit is {MAX_CELLS}"
     )
+    return all_axes
 
-    cells = []
-    for axes in axes_of_grids:
-        for combination in itertools.product(*axes.values()):
-            cells.append(dict(zip(axes, combination, strict=True)))
-    return cells
+
+def combinations(axes: Axes) -> Iterator[Cell]:
+    for values in itertools.product(*axes.values()):
+        yield dict(zip(axes, values, strict=True))
+
+
+def safe_file_name(text: str) -> str:
+    """Replace whatever could be awkward in a file's name with hyphens."""
+    return re.sub(r"[^A-Za-z0-9.+]+", "-", text).strip("-")
 
 
 def settings(options: SweepOptions, cells: list[Cell]) -> Iterator[tuple[Cell, Setting]]:
@@ -134,16 +204,15 @@ def settings(options: SweepOptions, cells: list[Cell]) -> Iterator[tuple[Cell, S
         yield cell, setting
 
 
-def _axes(grid: dict[str, Any], path: Path) -> dict[str, list[Any]]:
-    """Check a grid, and return a list of values for each of its options."""
-    allowed = {option.name for option in (*fields(DraftOptions), *fields(SamplingOptions))}
-    require(
-        grid.keys() <= allowed,
-        f"{path}: a grid varies draft and sampling options, not {some_of(grid.keys() - allowed)}",
-    )
+def _axes(grid: dict[str, Any], path: Path, list_options: Collection[str]) -> Axes:
+    """Return a list of values for each of a grid's options."""
     axes = {}
     for name, values in grid.items():
-        axes[name] = list(values) if isinstance(values, list | range) else [values]
+        # `taps = [2, 15, 27]` is one value, and `taps = [[2, 15], [15, 27]]` is two.
+        is_list_of_numbers = isinstance(values, list) and set(map(type, values)) in _NUMBER_TYPES
+        is_one_value = name in list_options and is_list_of_numbers
+        is_axis = isinstance(values, list | range) and not is_one_value
+        axes[name] = list(values) if is_axis else [values]
     empty = [name for name, values in axes.items() if not values]
     require(not empty, f"{path}: the grid has no value for {some_of(empty)}")
     return axes

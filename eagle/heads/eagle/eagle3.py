@@ -15,14 +15,14 @@ the target's feature. It is trained only by the loss on the tokens, over several
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import AliasChoices, Field
 from torch import Tensor, nn
 
 from eagle.errors import require
-from eagle.heads.config import checked_draft_vocab_size, checked_taps
+from eagle.heads.config import HeadConfig, checked_draft_vocab_size, checked_taps
 from eagle.heads.eagle.base import EagleHead
 from eagle.heads.eagle.config import (
     EagleConfig,
@@ -155,7 +155,7 @@ class Eagle3Head(EagleHead):
     `Eagle3Config`.
     """
 
-    Config = Eagle3Config
+    Config: ClassVar[type[HeadConfig]] = Eagle3Config
     compiles_levels = True
     trains_through_levels = True  # Gradients flow back from each level to the levels before it.
     always_trains_output_layers = False  # The output layer is trained only with --train-lm-head.

@@ -144,7 +144,10 @@ class PEagleHead(Eagle3Head):
             all(window is None or window >= keys.num_depths for window in eagle3.shape.windows),
             f"{source}: sliding_window must be at least the number of levels",
         )
-        values = vars(eagle3) | {"levels": keys.num_depths, "mask_token_id": keys.mask_token_id}
+        values: Fields = vars(eagle3) | {
+            "levels": keys.num_depths,
+            "mask_token_id": keys.mask_token_id,
+        }
         return PEagleConfig(**values)
 
     @classmethod

@@ -24,7 +24,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import count
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -54,12 +53,17 @@ class Pass:
     mix: Any
     # The keys and the values of each attention layer that has run so far.
     keys_and_values: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    # These two counters yield 0, 1, 2 and so on. Each convolution or scan takes its index from one.
-    convolution_indices: Iterator[int] = field(default_factory=count)
-    scan_indices: Iterator[int] = field(default_factory=count)
+    # These count the convolutions and the scans that have run so far.
+    convolutions: int = 0
+    scans: int = 0
 
 
 _current_pass: ContextVar[Pass] = ContextVar("pass")
+
+
+def current_pass() -> Pass:
+    """Return the state of the forward pass that is running inside `mixing`."""
+    return _current_pass.get()
 
 
 @contextmanager
@@ -75,7 +79,7 @@ def mixing(mix: object) -> Iterator[Pass]:
         _current_pass.reset(token)
 
 
-class _Override(NamedTuple):
+class Override(NamedTuple):
     """An attribute that is set on an object for the length of a forward pass."""
 
     owner: object
@@ -92,7 +96,7 @@ class Mixers:
         for config in self._configs:
             # `using` overrides this field. Reading it now raises `Unsupported` if it is missing.
             private(config, _ATTENTION_FIELD)
-        self._recurrent_overrides: list[_Override] = []
+        self._recurrent_overrides: list[Override] = []
         for module in model.modules():
             self._recurrent_overrides += _recurrent_overrides(module)
 
@@ -103,10 +107,8 @@ class Mixers:
         The model must be called with `use_cache=False`. `attention_name` selects the function in
         transformers' `AttentionInterface` that its layers call.
         """
-        overrides = [
-            _Override(config, _ATTENTION_FIELD, attention_name) for config in self._configs
-        ]
-        with _overridden(overrides + self._recurrent_overrides), mixing(mix) as current:
+        overrides = [Override(config, _ATTENTION_FIELD, attention_name) for config in self._configs]
+        with overridden(overrides + self._recurrent_overrides), mixing(mix) as current:
             yield current
 
     @torch.inference_mode()
@@ -137,7 +139,7 @@ def _configs_in(model: nn.Module) -> list[Any]:
     return list(configs.values())
 
 
-def _recurrent_overrides(module: nn.Module) -> list[_Override]:
+def _recurrent_overrides(module: nn.Module) -> list[Override]:
     """Return the overrides that make one module call this package's convolution and scans."""
     kernel_names = _replaceable_kernels_of(module)
     if not kernel_names:
@@ -151,11 +153,11 @@ def _recurrent_overrides(module: nn.Module) -> list[_Override]:
     for name in kernel_names:
         require(name in by_name, f"{type(module).__name__} has no kernel named {name}", Unsupported)
         replacement = MethodType(_REPLACEMENTS[name], by_name[name])
-        overrides.append(_Override(by_name[name], "forward", replacement))
+        overrides.append(Override(by_name[name], "forward", replacement))
 
     # The class's own `forward` must run, even if a kernel from the Hub has replaced the whole
     # layer.
-    overrides.append(_Override(module, "forward", MethodType(type(module).forward, module)))
+    overrides.append(Override(module, "forward", MethodType(type(module).forward, module)))
     return overrides
 
 
@@ -174,7 +176,7 @@ def _replaceable_kernels_of(module: nn.Module) -> list[str]:
 
 
 @contextmanager
-def _overridden(overrides: list[_Override]) -> Iterator[None]:
+def overridden(overrides: list[Override]) -> Iterator[None]:
     """Apply `overrides` within this context, and then put back exactly what was there."""
     originals = [vars(owner).get(name, _ABSENT) for owner, name, _ in overrides]
     for owner, name, value in overrides:
@@ -261,7 +263,8 @@ def _convolve(
     """Apply a causal convolution and its activation to `inputs` [rows, channels, tokens]."""
     current = _current_pass.get()
     weight = layer.weight[:, 0]
-    convolution_index = next(current.convolution_indices)
+    convolution_index = current.convolutions
+    current.convolutions += 1
     output = current.mix.convolve(convolution_index, inputs.mT, weight, layer.bias)
     if activation:
         output = ACT2FN[activation](output)
@@ -327,7 +330,8 @@ def _scan(
     padding = -value_dim % _VECTOR_WIDTH
     if padding:
         value = F.pad(value, (0, padding))
-    scan_index = next(current.scan_indices)
+    scan_index = current.scans
+    current.scans += 1
     output = current.mix.scan(scan_index, query, key, value, log_decay, gate)
     return output[..., :value_dim]
 

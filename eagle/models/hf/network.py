@@ -6,6 +6,7 @@ means compiling it into one program.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,9 +19,10 @@ from eagle.models.decoder import OutputLayer
 from eagle.models.hf.experts import ExpertTally
 from eagle.models.hf.mixers import Mixers
 from eagle.models.hf.model import HfModel
+from eagle.models.hf.skipping import LayerSkipper
 from eagle.models.hf.survey import ATTENTION_LAYER_TYPES, require_layer_types
 from eagle.models.hf.vision import has_position_axes
-from eagle.models.network import Network, NetworkOutput
+from eagle.models.network import Network, NetworkOutput, compiled_part
 from eagle.nn.cache import AttentionLayers, CachedAttention
 from eagle.nn.layer import Attend
 from eagle.nn.state_cache import AdvanceStates, CachedMix
@@ -49,6 +51,7 @@ class HfNetwork(Network):
         self.hidden_size = self.hf.hidden_size
         self.shifts_positions = has_position_axes(model)
         self.fused: _FusedPass | None = None
+        self._compiled_parts: dict[frozenset[int], _FusedPass] = {}
         # This empty tensor only carries the dtype and the device in which the model computes.
         self._dtype_and_device = torch.empty(0, device=self.hf.device, dtype=model.dtype)
         self._expert_tally = ExpertTally(model, self.hf.device)
@@ -92,6 +95,7 @@ class HfNetwork(Network):
     def refresh(self) -> None:
         if self.fused is not None:
             self.fused.tracer.refresh()
+        self._compiled_parts.clear()
 
     def run(
         self,
@@ -138,6 +142,28 @@ class HfNetwork(Network):
         keys_and_values = _join_keys_and_values(this_pass.keys_and_values, key_value_layers)
         return NetworkOutput(output.features, output.logits, keys_and_values)
 
+    def run_part(
+        self, tokens: Tensor, attend: CachedAttention, skipped: frozenset[int], *, may_compile: bool
+    ) -> NetworkOutput:
+        if may_compile and self.fused is not None:
+            program = compiled_part(self._compiled_parts, skipped, self._compile_without)
+            return program.run(tokens, attend, taps=(), scored=None, key_value_layers=())
+
+        position_ids = self.hf.position_ids(attend.positions)
+        with self._layer_skipper.skipping(skipped):
+            return self.run_modules(
+                tokens, attend, taps=(), scored=None, key_value_layers=(), position_ids=position_ids
+            )
+
+    def _compile_without(self, skipped: frozenset[int]) -> "_FusedPass":
+        assert self.fused is not None
+        with self._layer_skipper.skipping(skipped):
+            return _FusedPass(self.hf, self._mixers, self.attention_layers, self.fused.backend)
+
+    @cached_property
+    def _layer_skipper(self) -> LayerSkipper:
+        return LayerSkipper(self.hf, self._mixers)
+
     def embed(self, tokens: Tensor) -> Tensor:
         return self.hf.embed(tokens)
 
@@ -163,6 +189,7 @@ class _FusedPass:
     ) -> None:
         self._hidden_size = hf.hidden_size
         self._layers = layers
+        self.backend = backend
         self.tracer = backend.new_tracer(layers)
         self.advance_states = self.tracer.advance_states
         # A program reads a token's id as one float32 number. If images shift this model's

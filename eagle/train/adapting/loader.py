@@ -29,7 +29,7 @@ from eagle.train.adapting.learner import AdaptingHead
 _NEW_HEAD_VOCAB_SIZE = 8192
 # These values of --drafter are allowed whatever kind of head the folder holds. "head" means a head
 # of any kind, and the others are drafters that are not heads.
-_DRAFTERS_ALLOWED_WITH_ANY_HEAD = {"head", "lookup", "memory", "model"}
+_DRAFTERS_ALLOWED_WITH_ANY_HEAD = {"head", "lookup", "memory", "model", "self"}
 
 
 class AdaptingLoader(DrafterLoader):
