@@ -73,6 +73,7 @@ nav:
       - tutorials/write-a-drafter.md
       - tutorials/train-a-head.md
       - tutorials/write-a-head.md
+      - tutorials/ablation.md
       - tutorials/images.md
       - tutorials/reinforcement-learning.md
   - How-to guides:
@@ -81,6 +82,7 @@ nav:
       - how-to/large-targets.md
       - how-to/analysis.md
       - how-to/training.md
+      - how-to/ablations.md
       - how-to/cluster.md
       - how-to/interchange.md
       - how-to/serving.md

@@ -75,7 +75,6 @@ REGISTRY: dict[Kind, dict[str, str]] = {
         "cross_entropy": "eagle.train.losses:cross_entropy",
         "total_variation": "eagle.train.losses:total_variation",
         "lk": "eagle.train.losses:lk",
-        "reverse_kl": "eagle.train.losses:reverse_kl",
         "chained-tv": "eagle.train.losses:ChainedTotalVariation",
     },
     "scorer": {

@@ -8,8 +8,9 @@ block decides what happens to it:
     <!-- not run: REASON -->  On the line above a block, this comment excuses the block. Its Python
                               must still compile, and its `eagle` flags must still parse.
 
-`eagle` commands run in this process, which saves importing torch for each of them. `eagle serve`
-runs in the background until the page ends, on a free port that replaces the default one.
+`eagle` commands run in this process, which saves importing torch for each of them. So do the cells
+of a sweep. `eagle serve` runs in the background until the page ends, on a free port that replaces
+the default one.
 """
 
 import json
@@ -31,6 +32,7 @@ import pytest
 import tyro
 
 from eagle.cli.main import main as eagle_main
+from eagle.train.sweeping import cells
 from eagle.utils.ports import free_port
 from tests.support import ROOT
 
@@ -166,12 +168,18 @@ def _check_command(words, place):
         pytest.fail(f"{place}: the flags do not parse: {shlex.join(words)}")
 
 
+def run_in_this_process(command, log, description, variables):
+    """Stand in for a sweep's `run_logged`, whose command begins with `python -m eagle`."""
+    assert eagle_main(command[3:]) == 0
+
+
 def run_page(page):
     """Run a page's examples in the working directory."""
     namespace = ModuleType("example")
     address = DEFAULT_ADDRESS
     with ExitStack() as cleanup:
         cleanup.enter_context(patch.object(sys, "path", [str(Path.cwd()), *sys.path]))
+        cleanup.enter_context(patch.object(cells, "run_logged", run_in_this_process))
         sys.modules[namespace.__name__] = namespace
         cleanup.callback(sys.modules.pop, namespace.__name__)
         for block in blocks_of(page):

@@ -28,14 +28,15 @@ SCRIPTS = """alpha equal speed inference_baseline inference_sps inference_pld in
 PUBLIC = {
     "eagle": "Answer Answers EagleError Model SamplingParams __version__ load show_progress",
     "eagle.acceptance": "AcceptRule Noise Sampler Tree Verdict longest_path target_tokens",
-    "eagle.drafters": "Committed DraftContext Drafter Drafting Guess",
+    "eagle.drafters": """Committed DraftContext DraftTarget Drafter Drafting Guess TargetCache
+        TargetWalk""",
     "eagle.rollouts": "TrlRollouts",
-    "eagle.evaluation": "difference score stats",
+    "eagle.evaluation": "difference pool_seeds score stats",
     "eagle.evaluation.plots": """accept_lengths against by_group draft_endings heat_map n_alpha
         pareto round_cost static_tree time_split by_context by_position calibration over_time
-        by_step
+        by_step by_variant learning_curves
         rejected_tokens repeats""",
-    "eagle.evaluation.tables": "figures latex levels markdown rounds tokens turns",
+    "eagle.evaluation.tables": "figures latex levels markdown rounds tokens turns variants",
     "eagle.heads": """Architecture Attend Causal Eagle1Config Eagle1Head Eagle3Config Eagle3Head
         FeatureStatistics Head HeadConfig HeadDrafter Level StepHead""",
     "eagle.model.ea_model": "EaModel",
@@ -74,7 +75,7 @@ SIGNATURES = {
     drafters.Committed: """counts tokens next_tokens features verified_tokens verified_logits
         encoded shared owners keys_and_values""",
     drafters.DraftContext: """vocab_size hidden_size device dtype base_model_path drafter_path
-        layers""",
+        layers target""",
     drafters.Guess: "log_probabilities tokens",
     drafters.Drafter.start: "self rows capacity",
     drafters.Drafting.advance: "self committed",

@@ -1,5 +1,6 @@
 """The `eagle sweep` command."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from eagle.evaluation.report.ranking import leaderboard, rankings
 from eagle.evaluation.report.variant_tables import variant_tables
 from eagle.evaluation.run.grid import SweepFile, SweepOptions, TrainedHead, read_sweep
 from eagle.train.sweeping.cells import CellTrainer, is_finished
-from eagle.train.sweeping.plan import TrainingPlan, plan_training
+from eagle.train.sweeping.plan import TrainingCell, TrainingPlan, plan_training
 from eagle.utils.files import atomic, exclusive
 
 # A file that begins with this line is an earlier sweep's table, and may be overwritten.
@@ -65,7 +66,7 @@ def _decode(
 
     ranks = Ranks()
     options = options.on_device(ranks.device(options.target.device))
-    sweep = Sweep(Models(options.target, host=options.host), options, file.cells, heads)
+    sweep = Sweep(Models(options.target, host=options.host), options, file.decodings, heads)
     return sweep.run(questions, ranks)
 
 
@@ -98,7 +99,10 @@ def _train_and_decode(file: SweepFile, options: SweepOptions) -> None:
             print_paragraph(f"cells still to train: {num_open}; the last to end writes the report")
             failures = {cell.name: failures[cell.name] for cell in own_cells}
         elif heads:
-            _report_variants(_decode(file, options, questions, heads), options, questions)
+            trainer.check_stored_heads()  # Another task may have read another version of the file.
+            failed_cells = [cell for cell in plan.cells if failures[cell.name]]
+            summaries = _decode(file, options, questions, heads)
+            _report_variants(summaries, options, questions, failed_cells)
 
     failed = [f"{name}: {failure}" for name, failure in failures.items() if failure]
     require(not failed, f"these cells failed, and a rerun tries them again: {'; '.join(failed)}")
@@ -108,9 +112,11 @@ def _check_decoding(file: SweepFile, options: SweepOptions, plan: TrainingPlan) 
     """Refuse now what would otherwise stop the sweep only after all its training."""
     from eagle.evaluation.experiments.sweep import check_grid_for_training
     from eagle.evaluation.run.ranks import Ranks
+    from eagle.models.loaded import Models
 
     require(Ranks().count == 1, "a sweep starts its own training processes, so start it only once")
-    check_grid_for_training(options, file.cells, len(plan.cells))
+    models = Models(options.target, host=options.host)
+    check_grid_for_training(models, options, file.decodings, len(plan.cells))
     table = options.folder / "table.tex"
     require(
         not table.exists() or table.read_bytes().startswith(_TABLE_SIGNATURE.encode()),
@@ -119,13 +125,20 @@ def _check_decoding(file: SweepFile, options: SweepOptions, plan: TrainingPlan) 
 
 
 def _report_variants(
-    summaries: Sequence[Summary], options: SweepOptions, questions: Sequence[Question]
+    summaries: Sequence[Summary],
+    options: SweepOptions,
+    questions: Sequence[Question],
+    failed_cells: Sequence[TrainingCell],
 ) -> None:
     """Print the variants, and write their table for a paper."""
     files = [summary["file"] for summary in summaries]
     bases = [summary.get("base_file") for summary in summaries]
     asked_ids = {str(question.question_id) for question in questions}
     variants = variants_of(files, bases, {}, only_question_ids=asked_ids)
+    # A seed that diverged is missing from its variant's mean, which flatters that variant.
+    for variant, cell in itertools.product(variants, failed_cells):
+        if variant["variant"] == cell.variant:
+            variant["notes"].append(f"its seed {cell.head.seed} failed, and is left out")
     for text_table in variant_tables(variants):
         print_titled(text_table)
 

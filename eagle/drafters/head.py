@@ -89,7 +89,8 @@ class HeadLoader(DrafterLoader):
         if self.head.reading:
             record["head_reading"] = self.head.reading
         # With these options, `eagle stats --pool-seeds` finds the heads that share a recipe.
-        if "training" in self.head.provenance:
+        # They no longer describe a head that has since learnt under --adapt.
+        if "training" in self.head.provenance and "adapted" not in self.head.provenance:
             record["head_training"] = self.head.provenance["training"]
         if "images" in self.head.provenance:
             record["head_images"] = self.head.provenance["images"]

@@ -1,6 +1,6 @@
 """Self-speculation: the target drafts for itself, with some of its layers left out.
 
-This is the method of Draft & Verify (arXiv 2309.08168) and SWIFT (arXiv 2410.06916). It needs no
+The idea is that of Draft & Verify (arXiv 2309.08168) and SWIFT (arXiv 2410.06916). It needs no
 training and no second model. The layers that remain read the keys and values that the whole target
 has cached, so the drafter has no cache of its own either.
 
@@ -107,7 +107,9 @@ def search_layers(target: DraftTarget, num_layers: int) -> list[int]:
 
     if not candidates:
         raise EagleError("--drafter self found no layer that this target can do without")
-    _, best_layers = max(candidates)
+    speedup, best_layers = max(candidates)
+    if speedup <= 1:
+        _log.warning("this target needs most of its layers, so expect --drafter self to be slower")
     return best_layers
 
 

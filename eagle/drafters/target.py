@@ -188,7 +188,8 @@ class TargetWalk:
             f"logits_along() takes tokens of [{len(roots)}, length], not {describe(tokens)}",
         )
         chains = torch.cat([roots, tokens.to(roots.device)], 1)
-        mask = TreeMask.causal(*chains.shape, device=self._decoder.device)
+        rows, length = chains.shape
+        mask = TreeMask.causal(rows, length, self._decoder.device)
         fork = open_cache(self._cache).fork(self._spans)
         # A search tries many parts once each, and compiling one takes longer than running it.
         logits = self._run(chains, fork, mask, may_compile=False).logits

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 from eagle import registry
 from eagle.drafters.head import open_head, own_head
@@ -144,6 +145,9 @@ def _with_defaults_of(head: Head, options: TrainOptions) -> Hyperparameters:
         settings = replace(settings, feature_weight=head.feature_weight or 0.0)
     if settings.confidence_weight is None:
         settings = replace(settings, confidence_weight=1.0)
+    if settings.base_loss_span is None and "base_loss_span" in _options_of(head, settings):
+        # A trained head's correction would decay if the loss began without it.
+        settings = replace(settings, base_loss_span=0.0 if options.shape.init_from else 0.5)
     if settings.eval_text is None:
         settings = replace(settings, eval_text="decoded" if options.runs_target else "stored")
     return settings
@@ -188,9 +192,17 @@ def _check_settings(
         f"--head {kind_name} uses the target's output layer, so it has no --train-lm-head",
     )
 
-    # A head that trains a confidence has the parameter `confidence_weight` in `begin_training`.
-    options_of_head = registry.options_accepted_by(head.begin_training, vars(settings))
+    options_of_head = _options_of(head, settings)
     require(
         "confidence_weight" in options_of_head or not requested.confidence_weight,
         f"--head {kind_name} has no confidence, so it has no --confidence-weight",
     )
+    require(
+        "base_loss_span" in options_of_head or not requested.base_loss_span,
+        f"--head {kind_name} has no loss on uncorrected logits, so it has no --base-loss-span",
+    )
+
+
+def _options_of(head: Head, settings: Hyperparameters) -> dict[str, Any]:
+    """Return the hyperparameters for which the head's `begin_training` has a parameter."""
+    return registry.options_accepted_by(head.begin_training, vars(settings))

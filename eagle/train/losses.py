@@ -33,7 +33,7 @@ def total_variation(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
 
 
 def reverse_kl(draft_logits: Tensor, target_logits: Tensor) -> Tensor:
-    """Return KL(q || p), which is large where the draft favours a token and the target does not."""
+    """Return KL(q || p), with which --on-policy trains the drafts that the target rejects."""
     log_q = draft_logits.log_softmax(-1)
     return torch.linalg.vecdot(log_q.exp(), log_q - target_logits.log_softmax(-1))
 

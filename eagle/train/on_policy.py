@@ -9,9 +9,9 @@ follows one of its own mistakes. With `--on-policy`, a step works as decoding do
    ranked first at the level above.
 3. The target runs the drafted tokens that leave the text, and so gives its distribution after each.
 
-The tokens that would be accepted are trained with `--loss`. The first rejected token, and those
-after it, are trained with the reverse KL divergence. It penalizes most the tokens that the head
-favours and the target does not. The method follows Draft-OPD (arXiv 2605.29343).
+A token is accepted if it is the text's, and is trained with `--loss`. The first rejected token and
+those after it are trained with the reverse KL divergence. It penalizes most the tokens that the
+head favours and the target does not. The idea is Draft-OPD's (arXiv 2605.29343).
 
 `drafts.py` describes columns, entries and the layout [levels, columns].
 """

@@ -105,7 +105,7 @@ class Hyperparameters:
     """The peak learning rate. Muon and AdamW use the same one."""
     loss: PartName = "cross_entropy"
     """The loss between the head's and the target's distributions: `cross_entropy`,
-    `total_variation`, `lk`, `reverse_kl`, `chained-tv`, or a plug-in as my_module:my_loss. `lk`
+    `total_variation`, `lk`, `chained-tv`, or a plug-in as my_module:my_loss. `lk`
     shifts from KL divergence to total variation as the drafts improve. `chained-tv` is the share of
     a whole chain of drafts that is expected to be rejected, so --level-decay does not weigh it."""
     on_policy: bool = False
@@ -168,9 +168,10 @@ class Hyperparameters:
     confidence_weight: float | None = None
     """The weight of the loss that trains a dspark head's confidence. The default is 1. With 0, a
     new head gets no confidence layer."""
-    base_loss_span: float = 0.5
+    base_loss_span: float | None = None
     """A domino head's loss starts on its uncorrected logits, and moves to the corrected ones over
-    this share of the run. With 0, only the corrected logits are trained."""
+    this share of the run. With 0, only the corrected logits are trained. The default is 0.5, or 0
+    with --init-from."""
     feature_noise: float = 0.1
     """Add Gaussian noise to the head's input features. In each channel, the noise's standard
     deviation is this value times the channel's standard deviation."""

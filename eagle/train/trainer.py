@@ -137,6 +137,8 @@ class Trainer:
         # With this factor, the tokens' loss weights add up to 1 over all the batches together.
         loss_scale = setup.batcher.loss_scale_for(held_out)
 
+        # A head's loss may shift during a run. Its final form keeps all the evaluations comparable.
+        self.objective.progress = 1.0
         batch_metrics = []
         self.head.eval()
         try:

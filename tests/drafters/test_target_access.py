@@ -222,7 +222,9 @@ def test_a_run_records_its_layers_and_cannot_be_replayed(questions, capsys):
     layers = read_lines("a.jsonl")[0]["run"]["options"]["skip_layers"]
     assert f"--skip-layers {' '.join(map(str, layers))}" in capsys.readouterr().err
 
-    assert "cannot be replayed" in refusal(capsys, "replay", "a.jsonl", "--answer-file", "b.jsonl", *flags, "--levels", 2)
+    assert "cannot be replayed" in refusal(
+        capsys, "replay", "a.jsonl", "--answer-file", "b.jsonl", *flags, "--levels", 2
+    )
     assert "from 0 to 7" in refusal(capsys, "generate", "t1", *flags, "--skip-layers", 8)
 
 
@@ -247,3 +249,11 @@ def test_a_compiled_part_follows_an_update_of_the_weights(tiny):
     with torch.no_grad():
         expected = prefill_text(models.decoder, torch.tensor(TEXT[:9])).logits
     torch.testing.assert_close(target.walk(target.read([TEXT[:9]])).logits, expected)
+
+
+def test_the_example_that_reads_a_part_of_the_cache_is_lossless(tiny):
+    models = tiny("llama").models
+    drafted = answers(models, {"drafter": "window_drafter:WindowDrafter(window=4)", **TREE})
+    assert tokens_of(drafted) == tokens_of(answers(models, {"drafter": "none"}))
+    # The short prompt is never cut, so each of its rounds accepts the whole first path.
+    assert all(one.accepted > 0 for one in drafted[1].rounds[:-1])

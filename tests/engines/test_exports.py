@@ -13,6 +13,7 @@ from tests.support import eagle, read_lines
 HEADS = {
     "eagle3-full": {"head": "eagle3"},
     "eagle3-reduced": {"head": "eagle3", "draft_vocab_size": 4096},
+    "peagle": {"head": "peagle", "draft_vocab_size": 4096, "unroll": LEVELS},
     "dspark": {"head": "dspark", "draft_vocab_size": 4096, "block_size": 3, "markov_rank": 32},
 }
 
@@ -40,7 +41,7 @@ def compare(model, head, prompts, engine, tokens, rounds):
     assert theirs == pytest.approx(ours.tau, rel=0.05)
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", ["eagle3-full", "eagle3-reduced", "dspark"])
 def test_llama_cpp_accepts_as_much_as_we_do(llama_cpp, model, trained, prompts, name):
     head, folder = exported(trained, name, "llama.cpp")
     target = locate(DEFAULT_TARGET)
@@ -53,11 +54,12 @@ def test_llama_cpp_accepts_as_much_as_we_do(llama_cpp, model, trained, prompts, 
     compare(model, head, prompts, "llama.cpp", tokens, sum(len(t) - 1 for t in tokens) - accepted)
 
 
-@pytest.mark.parametrize("name", ["eagle3-full", "eagle3-reduced"])
+@pytest.mark.parametrize("name", ["eagle3-full", "eagle3-reduced", "peagle"])
 def test_vllm_accepts_as_much_as_we_do(vllm_python, model, trained, prompts, name):
     head, folder = exported(trained, name, "vllm")
     job = {"target": str(locate(DEFAULT_TARGET)), "prompts": prompts, "tokens": NEW_TOKENS}
     job["drafter"] = {"method": "eagle3", "model": str(folder), "num_speculative_tokens": LEVELS}
+    job["drafter"]["parallel_drafting"] = name == "peagle"
     Path("job.json").write_text(json.dumps(job))
     subprocess.run([vllm_python, Path(__file__).with_name("run_vllm.py")], check=True)
     result = json.loads(Path("result.json").read_text())

@@ -51,7 +51,8 @@ class World:
         runs = []
         for seed, taus in zip(seeds, self.taus(len(seeds), gain), strict=True):
             options = {"head_fingerprint": "h", "head_training": {"seed": seed}}
-            log = SimpleNamespace(reader=SimpleNamespace(first=SimpleNamespace(options=options)))
+            first_line = SimpleNamespace(options=options, run=None)
+            log = SimpleNamespace(reader=SimpleNamespace(first=first_line))
             questions = {}
             for number, (rounds, tau) in enumerate(zip(self.rounds, taus, strict=True)):
                 tokens = round(rounds * tau)

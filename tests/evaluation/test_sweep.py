@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from eagle.evaluation import plots, stats, tables
 from eagle.evaluation.run.grid import read_sweep, settings
 from eagle.models.fast_target import FastTarget
+from eagle.train.sweeping.plan import plan_training
 from tests import support
 from tests.support import TOY, TOY_FLAGS, TOY_TARGET, eagle, read_lines, refusal
 
@@ -89,7 +90,9 @@ def test_a_mistake_in_a_grid_is_named_before_any_work(questions, capsys, text, c
     "file", sorted(support.ROOT.glob("configs/sweeps/*")), ids=lambda f: f.stem
 )
 def test_the_shipped_sweeps_are_valid(file):
-    assert len(list(settings(*read_sweep(file)[:2]))) > 4
+    options, cells, train, distill = read_sweep(file)
+    heads = plan_training(train, distill, file, Path(), options.target).cells if train else [None]
+    assert len(heads) * len(list(settings(options, cells))) > 4
 
 
 def test_a_lossy_run_is_marked_wherever_it_appears_and_its_drift_is_the_targets(questions, capsys):

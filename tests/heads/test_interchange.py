@@ -321,7 +321,7 @@ def test_each_norm_option_is_where_the_format_puts_it(shape, option):
         ({"layer_types": ["sliding_attention"]}, {}, "config.json: sliding_window is missing"),
         (WINDOW | {"sliding_window": 0}, {}, "sliding_window must be a positive"),
         ({"final_logit_softcapping": -1}, {}, "final_logit_softcapping must be a positive number"),
-        ({"speculators_model_type": "peagle"}, {}, "is a peagle speculator"),
+        ({"speculators_model_type": "xpress"}, {}, "is a speculator of the type xpress"),
     ],
 )
 def test_an_inconsistent_eagle3_head_is_refused(shape, fields, tensors, cause):

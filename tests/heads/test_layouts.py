@@ -227,8 +227,7 @@ def test_a_trained_head_records_that_scale_for_its_export(tiny):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"architectures": ["DominoDraftModel"], "dflash_config": {"projector_type": "domino"}},
-        {"architectures": ["PEagleDraftModel"]},
+        {"architectures": ["XPressDraftModel"], "dflash_config": {"projector_type": "xpress"}},
         {"speculators_model_type": "xpress"},
         {"speculators_model_type": "mtp"},
     ],

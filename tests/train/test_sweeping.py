@@ -14,6 +14,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import psutil
 import pytest
 
 from eagle import EagleError
@@ -23,8 +24,11 @@ from eagle.options import TargetOptions
 from eagle.train.entry_points import train_options
 from eagle.train.sweeping import cells
 from eagle.train.sweeping.plan import plan_training
+from eagle.train.sweeping.process import locked_log
+from eagle.train.sweeping.records import describe_options
 from eagle.utils.option_files import as_flags, flat_values
 from tests import manual, support
+from tests.manual import run_in_this_process
 from tests.support import ROOT, TOY, eagle, refusal, words, write_lines
 
 COMMON = f"""
@@ -33,7 +37,6 @@ device = "cpu"
 question-file = "questions.jsonl"
 max-new-tokens = 12
 batch-size = 6
-replay = false
 
 [train]
 data = "data.jsonl"
@@ -65,23 +68,16 @@ def write_sweep(conversations, text):
     Path("sweep.toml").write_text(COMMON + text)
 
 
-def run_in_this_process(command, log, description, variables):
-    """Stand in for a cell's own process, which would spend seconds on importing torch."""
-    log.touch()
-    status = eagle(*command[3:])
-    return f"status {status}" if status else None
-
-
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(cells, "_run", run_in_this_process)
+    monkeypatch.setattr(cells, "run_logged", run_in_this_process)
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, conversations):
     folder = tmp_path_factory.mktemp("sweep")
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cells, "_run", run_in_this_process)
+        patch.setattr(cells, "run_logged", run_in_this_process)
         write_sweep(conversations, TWO_BY_TWO)
         assert eagle(*SWEEP) == 0
     return folder
@@ -211,6 +207,17 @@ def test_cells_that_run_apart_meet_in_one_folder(finished, conversations, in_pro
     assert heads_and_table(Path("out")) == heads_and_table(finished / "out")
 
 
+def test_minutes_give_all_the_seeds_of_a_variant_the_same_steps(conversations, in_process):
+    write_sweep(conversations, "minutes = 0.003\n[train.grid]\nseed = [0, 1, 2]\n")
+    Path("sweep.toml").write_text(Path("sweep.toml").read_text().replace("max-steps = 8", ""))
+    for cell in (0, 1):
+        assert eagle(*SWEEP, "--cell", cell) == 0
+
+    steps = json.loads(Path("out/logs/trained.steps").read_text())["steps"]
+    logs = Path("out/heads").glob("*/training/metrics.jsonl")
+    assert [len(support.read_lines(log)) for log in logs] == [steps, steps]
+
+
 def test_a_finished_head_is_never_reported_under_other_options(files, conversations, capsys):
     text = Path("sweep.toml").read_text()
     Path("sweep.toml").write_text(text.replace("lr = 0.02", "lr = 0.01"))
@@ -221,18 +228,89 @@ def test_a_finished_head_is_never_reported_under_other_options(files, conversati
     assert "was trained with another data" in refusal(capsys, *SWEEP)
 
 
+def test_options_that_only_change_the_speed_keep_the_heads(files, capsys):
+    assert "not started" not in printed(capsys, *SWEEP, "--list-cells", "--threads", 1)
+
+
+@pytest.mark.parametrize(
+    ("option", "path", "changed_file"),
+    [
+        ("prompts", "input", "input"),
+        ("chat_template", "input", "input"),
+        ("data", "folder", "folder/part/a.jsonl"),
+        ("init_from", "folder", "folder/model.safetensors"),
+    ],
+)
+def test_a_changed_input_changes_a_cells_record(option, path, changed_file):
+    Path(changed_file).parent.mkdir(parents=True, exist_ok=True)
+    descriptions = []
+    for time_of_change, text in enumerate(["old", "newer", "old"]):
+        Path(changed_file).write_text(text)
+        os.utime(changed_file, (time_of_change, time_of_change))
+        descriptions.append(describe_options({option: path}))
+    assert descriptions[0] == descriptions[2] != descriptions[1]
+
+
+def test_a_process_that_outlives_its_sweep_keeps_its_cell_locked():
+    with locked_log(Path("cell.log"), "the cell") as log:
+        late_writer = "import time; time.sleep(0.3); print('done')"
+        orphan = subprocess.Popen([sys.executable, "-c", late_writer], stdout=log)
+    with orphan, locked_log(Path("cell.log"), "the cell"):
+        assert Path("cell.log").read_text() == "done\n"
+
+
+def test_variants_that_a_head_does_not_record_stay_apart(conversations, in_process, capsys):
+    write_sweep(conversations, "[train.grid]\nfeature-dtype = ['float32', 'bfloat16']\n")
+    assert eagle(*SWEEP) == 0
+    labels = [variant["label"] for variant in pool_seeds(*sorted(Path("out").glob("*.jsonl")))]
+    assert labels == ["feature-dtype=bfloat16", "feature-dtype=float32"]
+    assert len(list(Path("out").glob("*-eagle-chain.jsonl"))) == 2  # No tree was given.
+
+    # Outside the sweep, only their weights tell the two heads apart.
+    asked = ["--question-file", "questions.jsonl", "--max-new-tokens", 6, "--levels", 2]
+    for number, head in enumerate(Path("out/heads").iterdir()):
+        flags = ["--ea-model-path", head, "--answer-file", f"{number}.jsonl"]
+        assert eagle("eval", *support.TOY_TARGET, *asked, *flags) == 0
+    first, _ = pool_seeds("0.jsonl", "1.jsonl")
+    assert "are not pooled" in tables.latex(first)
+
+
+def test_a_recipe_is_compared_with_a_fixed_head_and_with_other_drafters(files):
+    text = Path("sweep.toml").read_text()
+    in_a_chain = '[[grid]]\ntree = "chain"\nlevels = 2\n'
+    text += f'{in_a_chain}ea-model-path = "{TOY / "eagle1"}"\n'
+    text += f'{in_a_chain}drafter = "self"\nskip-layers = [[0], [1]]\n'
+    Path("sweep.toml").write_text(text)
+    assert eagle(*SWEEP) == 0
+
+    variants = pool_seeds(*Path("out").glob("*.jsonl"))
+    differences = {variant["label"]: variant["difference"] for variant in variants}
+    for name in ("eagle1", "self, skip-layers=[0]", "self, skip-layers=[1]"):
+        assert differences[f"{name} (tree=chain)"]["intervals"]["tau_difference"]
+
+
+def test_a_failed_seed_is_named_under_the_table(files, capsys, monkeypatch):
+    def fail(*arguments):
+        raise EagleError("the loss is not finite")
+
+    monkeypatch.setattr(cells, "run_logged", fail)
+    Path("sweep.toml").write_text(Path("sweep.toml").read_text().replace("[0, 1]", "[0, 1, 2]"))
+    assert "the loss is not finite" in refusal(capsys, *SWEEP)
+    assert "loss=lk: its seed 2 failed, and is left out." in Path("out/table.tex").read_text()
+
+
 def test_a_cell_that_crashes_is_named_and_the_others_finish(conversations, capsys, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     Path("crash.py").write_text("import os\nos.kill(os.getpid(), 9)\n")
     write_sweep(conversations, '[train.grid]\nloss = ["crash:loss", "lk"]\n[grid]\nlevels = 2\n')
-    real_run = cells._run
+    real_run = cells.run_logged
 
     def run(command, *arguments):
         return (real_run if "--loss=crash:loss" in command else run_in_this_process)(
             command, *arguments
         )
 
-    monkeypatch.setattr(cells, "_run", run)
+    monkeypatch.setattr(cells, "run_logged", run)
     assert "loss-crash-loss-seed-0: it was killed by signal 9" in refusal(capsys, *SWEEP)
     assert "loss=lk & " in Path("out/table.tex").read_text()
     assert "failed" in printed(capsys, *SWEEP, "--list-cells")
@@ -247,10 +325,12 @@ def test_a_cell_that_crashes_is_named_and_the_others_finish(conversations, capsy
         ("[train.grid]\nseed = []", [], "no value for seed"),
         ("[train.grid]\nfeatures = 'server'", [], "go together"),
         ("[[train.grid]]\nname = 'a'\n[[train.grid]]\nname = 'A'\nlr = 1", [], "both be called"),
+        ("minutes = 5", [], "leave out max-steps"),
         ("[distill]\ncount = 3", [], "not both"),
         ("[grid]\nlr = [0.1]", [], "belong in [train.grid]"),
         ("[grid]\nlevels = [0]", [], "--levels"),
-        ("[grid]\ndrafter = 'lookup'", [], "no cell would decode with the trained heads"),
+        ("[grid]\ndrafter = 'lookup'", [], "nothing would decode with the trained heads"),
+        ("[[grid]]\n[[grid]]\nea-model-path = './no-such-head'", [], "no-such-head"),
         ("", ["--cell", 1], "--cell must be from 0 to 0"),
         ("", ["--question-file", "missing.jsonl"], "missing.jsonl"),
     ],
@@ -339,12 +419,23 @@ def test_a_cell_runs_on_two_deepspeed_ranks_and_wandb_groups_it(conversations, m
         monkeypatch.setenv(name, value)
     options = "deepspeed = true\nnum-gpus-total = 2\nwandb = true\n"
     write_sweep(conversations, f"{options}[train.grid]\non-policy = [true]\n[grid]\nlevels = 2\n")
-    assert eagle("sweep", "sweep.toml", "-o", "my-ablation") == 0
-
+    text = Path("sweep.toml").read_text().replace("max-steps = 8", "max-steps = 100")
+    Path("ablation.toml").write_text(text)
     folder = Path("my-ablation/heads/on-policy-true-seed-0")
+
+    # SIGTERM must reach the ranks through the launcher, and the sweep must wait for them.
+    process = start_sweep("-o", "my-ablation")
+    wait_for(folder / "training/metrics.jsonl", process)
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.terminate()
+    assert process.wait() == 128 + signal.SIGTERM
+    assert not psutil.wait_procs(descendants, timeout=2)[1]
+    assert not (folder / "config.json").exists()
+    assert start_sweep("-o", "my-ablation").wait() == 0
+
     training = json.loads((folder / "config.json").read_text())["eagle_tree"]["training"]
     assert (training["backend"], training["ranks"]) == ("DeepSpeed ZeRO-2 fp32", 2)
     # The run's record holds its group and its job type as strings, each after its length.
-    (record,) = folder.glob("training/wandb/offline-run-*/*.wandb")
+    record, _ = folder.glob("training/wandb/offline-run-*/*.wandb")
     for text in (b"my-ablation", b"on-policy=true"):
         assert bytes([len(text)]) + text in record.read_bytes()

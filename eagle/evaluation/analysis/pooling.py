@@ -39,8 +39,9 @@ COMPARED_FIGURES = ("tau", "speedup")
 TOO_FEW_SEEDS = "too few seeds to tell"
 COULD_BE_CHANCE = "could be chance"
 WITHIN_NOISE = "within noise"
+ONE_HEAD = "it has one head, so its intervals cover only the choice of questions"
 
-_Turns = dict[QuestionKey, set[int]]  # These are the turns of each question that a figure covers.
+_TurnsByQuestion = dict[QuestionKey, set[int]]  # These are the turns that a figure covers.
 
 
 def pool_seeds(
@@ -161,7 +162,7 @@ def _summarize(variant: Variant) -> Summary:
     }
 
 
-def _shared_turns(runs: Sequence[SeedRun]) -> _Turns:
+def _shared_turns(runs: Sequence[SeedRun]) -> _TurnsByQuestion:
     """Return the turns that every one of `runs` has answered."""
     shared = {}
     for key in sorted(runs[0].questions, key=lambda key: key[0]):
@@ -172,7 +173,7 @@ def _shared_turns(runs: Sequence[SeedRun]) -> _Turns:
     return shared
 
 
-def _pseudo_values(variant: Variant, turns: _Turns) -> dict[str, Table]:
+def _pseudo_values(variant: Variant, turns: _TurnsByQuestion) -> dict[str, Table]:
     """Return a table [seeds, questions] for each figure that all the variant's runs have.
 
     The mean of a row is that seed's figure.
@@ -181,7 +182,7 @@ def _pseudo_values(variant: Variant, turns: _Turns) -> dict[str, Table]:
     rows: dict[str, list[Any]] = {name: [] for name in POOLED_FIGURES}
     for runs in variant.runs_by_seed.values():
         # A head's runs under several sampling seeds are added up, question by question.
-        totals_by_run = [totals_for_rates(_only(turns, run, has_baselines)) for run in runs]
+        totals_by_run = [totals_for_rates(_answers_to(turns, run, has_baselines)) for run in runs]
         totals = [
             [pool(repeats) for repeats in zip(*totals_of_one_kind, strict=True)]
             for totals_of_one_kind in zip(*totals_by_run, strict=True)
@@ -200,7 +201,7 @@ def _pseudo_values(variant: Variant, turns: _Turns) -> dict[str, Table]:
     return {name: np.array(table) for name, table in rows.items() if len(table) == num_seeds}
 
 
-def _only(turns: _Turns, run: SeedRun, with_baseline: bool) -> list[PairedQuestion]:
+def _answers_to(turns: _TurnsByQuestion, run: SeedRun, with_baseline: bool) -> list[PairedQuestion]:
     questions = []
     for key, kept_turns in turns.items():
         log, base_log = run.questions[key]
@@ -209,7 +210,7 @@ def _only(turns: _Turns, run: SeedRun, with_baseline: bool) -> list[PairedQuesti
     return questions
 
 
-def _figures(tables: Mapping[str, Table], turns: _Turns) -> Figures:
+def _figures(tables: Mapping[str, Table], turns: _TurnsByQuestion) -> Figures:
     """Return the mean of each table, and its interval. A single question gives no intervals."""
     figures: Figures = {"questions": len(turns), "tau": None}
     intervals = {}
@@ -219,9 +220,9 @@ def _figures(tables: Mapping[str, Table], turns: _Turns) -> Figures:
     return figures | {"intervals": intervals}
 
 
-def _per_group(variant: Variant, turns: _Turns, attribute: str) -> dict[str, Figures]:
+def _per_group(variant: Variant, turns: _TurnsByQuestion, attribute: str) -> dict[str, Figures]:
     """Return the figures of each group of questions that share a value of `attribute`."""
-    groups: dict[str, _Turns] = {}
+    groups: dict[str, _TurnsByQuestion] = {}
     for key, question_turns in turns.items():
         name = getattr(variant.runs[0].questions[key].run, attribute)
         if name:
@@ -229,17 +230,22 @@ def _per_group(variant: Variant, turns: _Turns, attribute: str) -> dict[str, Fig
     return {name: _figures(_pseudo_values(variant, group), group) for name, group in groups.items()}
 
 
-def _notes(variant: Variant, turns: _Turns) -> list[str]:
+def _notes(variant: Variant, turns: _TurnsByQuestion) -> list[str]:
     notes = [note for run in variant.runs for note in run.notes]
     num_left_out = len({key for run in variant.runs for key in run.questions}) - len(turns)
     if num_left_out:
         notes.append(f"questions that some of its runs lack are left out: {num_left_out}")
 
     if variant.lacks_seeds:
-        notes.append("it has one head, so its intervals cover only the choice of questions")
+        notes.append(ONE_HEAD)
         if variant.runs[0].training_seed is None:
             notes.append("its file does not say how that head was trained, so it cannot be pooled")
-    weights = [runs[0].options.get("head_weights") for runs in variant.runs_by_seed.values()]
+    if variant.is_ambiguous:
+        notes.append(
+            "two heads record the same options and seed but have other weights, so the heads with "
+            "those options are not pooled"
+        )
+    weights = [runs[0].head_weights for runs in variant.runs_by_seed.values()]
     if len(set(weights)) < len(weights):
         notes.append(
             "some of its seeds gave the same weights, as they do if training keeps the head that "
@@ -260,10 +266,10 @@ def _comparisons(
     of decoding are compared instead.
     """
     chosen = None if versus is None else _variant_with_file(variants, Path(versus))
-    has_one_drafter = len({variant.name for variant in variants}) == 1
+    all_have_one_name = len({variant.name for variant in variants}) == 1
     groups: dict[str, list[int]] = {}
     for index, variant in enumerate(variants):
-        groups.setdefault("" if has_one_drafter else variant.decoding, []).append(index)
+        groups.setdefault("" if all_have_one_name else variant.decoding, []).append(index)
 
     def preference(variant: Variant) -> tuple[bool, bool, bool]:
         has_the_chosen_name = chosen is not None and variant.name == chosen.name
@@ -319,7 +325,7 @@ def _compare(variants: Sequence[Variant], reference: Variant) -> list[Summary]:
             second = reference_tables[figure]
             difference = differences[index]
             difference[key] = float(first.mean() - second.mean())
-            if variants[index].lacks_seeds or reference.lacks_seeds:
+            if _has_unknown_noise(variants[index], reference):
                 difference["intervals"][key] = None
                 difference["verdicts"][key] = TOO_FEW_SEEDS
                 continue
@@ -335,6 +341,18 @@ def _compare(variants: Sequence[Variant], reference: Variant) -> list[Summary]:
                 direction = "higher" if estimates[index].mean > 0 else "lower"
                 differences[index]["verdicts"][key] = direction
     return differences
+
+
+def _has_unknown_noise(first: Variant, second: Variant) -> bool:
+    """Say whether a difference may come from the luck of a recipe that was trained only once.
+
+    A recipe with several seeds can still be compared with a fixed head, such as the one that it
+    fine-tunes.
+    """
+    single_heads = [variant for variant in (first, second) if variant.lacks_seeds]
+    if any(len(variant.runs_by_seed) > 1 for variant in (first, second)):
+        return not all(variant.is_point_of_comparison for variant in single_heads)
+    return bool(single_heads)
 
 
 def _verdict_if_not_significant(estimate: Estimate, first: Table, second: Table) -> str:

@@ -20,14 +20,18 @@ QuestionKey = tuple[str, bytes | None]
 
 # These options of a run say which files its head came from. They differ between seeds.
 _HEAD_FILES = ("ea_model_path", "head_fingerprint", "head_weights", "head_config", "head_training")
-# A run may resume on another number of ranks, so that number does not tell two recipes apart.
-_NOT_PART_OF_A_RECIPE = ("seed", "ranks")
 # These options follow from the drafter, so they belong in a variant's name, not in its decoding's.
+_SETTINGS_OF_A_DRAFTER = (
+    "head",
+    "head_reading",
+    "memory_file",
+    "memory_tokens",
+    "skip_layers",
+    "taps",
+)
 _ABOUT_THE_DRAFTER = (
     *_HEAD_FILES,
-    "head",
-    "taps",
-    "head_reading",
+    *_SETTINGS_OF_A_DRAFTER,
     "head_images",
     "drafter_path",
     "drafter_fingerprint",
@@ -61,6 +65,11 @@ class SeedRun(NamedTuple):
     def training_seed(self) -> int | None:
         return training_of(self.options).get("seed")
 
+    @property
+    def head_weights(self) -> str | None:
+        """A digest of the weights of the run's head."""
+        return self.options.get("head_weights")
+
 
 @dataclass
 class Variant:
@@ -71,6 +80,8 @@ class Variant:
     """What sets the variant's drafter apart, such as `loss=lk`."""
     decoding: str = ""
     """What sets its way of decoding apart, such as `tree=chain`. It is empty if nothing does."""
+    is_ambiguous: bool = False
+    """Whether it holds one of several heads whose records do not tell them apart."""
 
     @property
     def runs_by_seed(self) -> dict[int | None, list[SeedRun]]:
@@ -88,6 +99,14 @@ class Variant:
     def lacks_seeds(self) -> bool:
         """Whether the variant has a trained head, but only one, so its seeds' noise is unknown."""
         return self.has_head and len(self.runs_by_seed) == 1
+
+    @property
+    def is_point_of_comparison(self) -> bool:
+        """Whether its head stands for itself, as a published one does, and not for a recipe."""
+        run = self.runs[0]
+        if run.swept:
+            return "variant" not in run.swept  # The sweep was given the head, and did not train it.
+        return run.training_seed is None
 
     @property
     def label(self) -> str:
@@ -116,11 +135,17 @@ def group_into_variants(runs: Sequence[SeedRun]) -> list[Variant]:
             variants.append(variant)
         variant.runs.append(run)
 
+    variants = [part for variant in variants for part in _split_if_ambiguous(variant)]
     _name_drafters(variants)
     _name_decodings(variants)
-    labels = [variant.label for variant in variants]
-    for variant in variants:
-        if labels.count(variant.label) > 1:
+    for alike in _groups_with_one_label(variants):
+        settings = [_drafter_settings(variant) for variant in alike]
+        varying = _varying_options(settings)
+        for variant, own_settings in zip(alike, settings, strict=True):
+            if description := _describe(own_settings, varying):
+                variant.name += f", {description}"
+    for alike in _groups_with_one_label(variants):
+        for variant in alike:
             variant.name += f" in {variant.runs[0].log.reader.path}"
     return variants
 
@@ -130,7 +155,38 @@ def _belongs_to(run: SeedRun, variant: Variant) -> bool:
     # Another program's file records no options, so nothing shows that two such files are alike.
     if not run.options or _identity(run.options) != _identity(first_run.options):
         return False
+    # A sweep may vary options that a head does not record, such as --save-every.
+    if run.swept.get("variant") != first_run.swept.get("variant"):
+        return False
     return not run.questions.keys().isdisjoint(first_run.questions)
+
+
+def _split_if_ambiguous(variant: Variant) -> list[Variant]:
+    """Give each head a variant of its own, if one seed seems to have given two different heads.
+
+    The heads then differ in something that they do not record, such as the code of a plug-in loss.
+    Nothing says which of them belong together.
+    """
+    weights_by_seed = [{run.head_weights for run in runs} for runs in variant.runs_by_seed.values()]
+    if all(len(weights) == 1 for weights in weights_by_seed):
+        return [variant]
+    parts: dict[tuple[int | None, str | None], Variant] = {}
+    for run in variant.runs:
+        head = (run.training_seed, run.head_weights)
+        parts.setdefault(head, Variant(is_ambiguous=True)).runs.append(run)
+    return list(parts.values())
+
+
+def _groups_with_one_label(variants: Sequence[Variant]) -> list[list[Variant]]:
+    by_label: dict[str, list[Variant]] = {}
+    for variant in variants:
+        by_label.setdefault(variant.label, []).append(variant)
+    return [group for group in by_label.values() if len(group) > 1]
+
+
+def _drafter_settings(variant: Variant) -> Options:
+    options = variant.runs[0].options
+    return {name: options.get(name) for name in _SETTINGS_OF_A_DRAFTER}
 
 
 def _identity(options: Options) -> tuple[Options, object]:
@@ -142,7 +198,7 @@ def _identity(options: Options) -> tuple[Options, object]:
 
 
 def _recipe_of(options: Options) -> Options:
-    return _without(training_of(options), _NOT_PART_OF_A_RECIPE)
+    return _without(training_of(options), ("seed",))
 
 
 def _name_drafters(variants: Sequence[Variant]) -> None:

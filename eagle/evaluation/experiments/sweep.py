@@ -11,11 +11,13 @@ that has another drafter, such as a published head. It is run once, as a point o
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from eagle.builder.method import Method
+from eagle.builder.resolve import resolve
 from eagle.errors import EagleError, UnsoundPair, require
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.peers.hf_generate import AssistedRun
@@ -77,14 +79,24 @@ def check_folder(options: SweepOptions) -> Path:
     return page
 
 
-def check_grid_for_training(options: SweepOptions, cells: list[Cell], num_heads: int) -> None:
+def check_grid_for_training(
+    models: Models, options: SweepOptions, cells: list[Cell], num_heads: int
+) -> None:
     """Make those checks of the ways to decode that need no head, before any head is trained."""
     check_folder(options)
-    drafts = [setting.draft for _, setting in settings(options, cells)]
-    num_runs = num_heads * sum(map(_is_for_trained_heads, drafts))
+    num_runs = 0
+    for _, setting in settings(options, cells):
+        draft = _with_a_fixed_tree_by_default(setting.draft)
+        if options.replay:
+            check_rule(setting.sampling)
+        if _is_for_trained_heads(draft):
+            num_runs += num_heads
+        else:
+            with suppress(UnsoundPair):  # Such a cell is skipped later, with a warning.
+                Method(models, draft, setting.sampling)  # This checks the options and the paths.
     require(
         num_runs,
-        f"{options.file}: no cell would decode with the trained heads, because each has an "
+        f"{options.file}: nothing would decode with the trained heads, because each [grid] has an "
         "ea-model-path or a drafter that is not a head",
     )
     require(
@@ -92,6 +104,14 @@ def check_grid_for_training(options: SweepOptions, cells: list[Cell], num_heads:
         f"{options.file} has {num_runs} combinations of a head and a way to decode; the limit is "
         f"{MAX_CELLS}",
     )
+
+
+def _with_a_fixed_tree_by_default(draft: DraftOptions) -> DraftOptions:
+    """Avoid the default `--tree auto`, under which a head's tau depends on the machine's timing."""
+    asks_for_a_tree = draft.tree or draft.total_token
+    if asks_for_a_tree or resolve(draft, is_exact=True, has_graphs=False).tree != "auto":
+        return draft
+    return replace(draft, tree="chain")
 
 
 def _is_for_trained_heads(draft: DraftOptions) -> bool:
@@ -134,12 +154,10 @@ class Sweep:
         """Maps each run's answer file to its baseline's file. A baseline's file maps to itself."""
         with stage("checking the grid"):
             for cell, setting in settings(options, cells):
-                if not heads or not _is_for_trained_heads(setting.draft):
+                if heads:
+                    self._add_cell_for_heads(cell, setting, heads)
+                else:
                     self._add_cell_unless_unsound(cell, setting)
-                    continue
-                for head in heads:
-                    draft = replace(setting.draft, ea_model_path=str(head.folder), head=head.plugin)
-                    self._add_cell_unless_unsound(cell, replace(setting, draft=draft), head)
         # A cell is unsound, and skipped, if its tree and its acceptance rule together would change
         # the target's distribution. At least one cell must remain.
         require(
@@ -180,6 +198,18 @@ class Sweep:
             max_answers=_ANSWERS_IN_REPORT,
             only=asked_ids,
         )
+
+    def _add_cell_for_heads(
+        self, cell: Cell, setting: Setting, heads: Sequence[TrainedHead]
+    ) -> None:
+        """Add a cell once for each trained head, or once in all if it has another drafter."""
+        draft = _with_a_fixed_tree_by_default(setting.draft)
+        if not _is_for_trained_heads(draft):
+            self._add_cell_unless_unsound(cell, replace(setting, draft=draft))
+            return
+        for head in heads:
+            with_head = replace(draft, ea_model_path=str(head.folder), head=head.plugin)
+            self._add_cell_unless_unsound(cell, replace(setting, draft=with_head), head)
 
     def _add_cell_unless_unsound(
         self, cell: Cell, setting: Setting, head: TrainedHead | None = None

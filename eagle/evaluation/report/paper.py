@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from eagle.evaluation.analysis.figures import Figures
 from eagle.evaluation.analysis.judging import describe_accuracy
-from eagle.evaluation.analysis.pooling import TOO_FEW_SEEDS
+from eagle.evaluation.analysis.pooling import ONE_HEAD, TOO_FEW_SEEDS
 from eagle.evaluation.analysis.summary import Summary
 from eagle.evaluation.report.formatting import UNKNOWN, format_with_interval, in_words
 from eagle.evaluation.report.grid import with_distinguishing_labels
@@ -92,7 +92,8 @@ def latex(*summaries: Summary, intervals: bool = False) -> str:
         r"\hline",
     ]
     for name, cells in table.cells.items():
-        lines.append(_latex_row(_escape_latex(name), cells))
+        with_minus_signs = [re.sub(r"-(?=\d)", "$-$", cell) for cell in cells]
+        lines.append(_latex_row(_escape_latex(name), with_minus_signs))
     lines.append(r"\hline")
 
     full_width_cell = rf"\multicolumn{{{1 + len(metric_headings)}}}{{p{{0.9\linewidth}}}}"
@@ -157,7 +158,13 @@ def _table_of_variants(variants: Sequence[Summary]) -> _PaperTable:
         metrics_by_task.setdefault(task, []).append(metric)
     columns = [(task, metric) for task, metrics in metrics_by_task.items() for metric in metrics]
     cells = {name: [row.get(column, UNKNOWN) for column in columns] for name, row in rows.items()}
-    return _PaperTable(metrics_by_task, cells, [_footnote_on_seeds(variants)])
+    caveats = dict.fromkeys(
+        f"{variant['variant']}: {note}."
+        for variant in variants
+        for note in variant["notes"]
+        if note != ONE_HEAD  # The footnote on the seeds says this.
+    )
+    return _PaperTable(metrics_by_task, cells, [_footnote_on_seeds(variants), *caveats])
 
 
 def _cells_of_variant(figures: Figures) -> dict[str, str]:
@@ -184,6 +191,10 @@ def _footnote_on_seeds(variants: Sequence[Summary]) -> str:
             f"Means over {' or '.join(map(str, counts))} training seeds, with 95% intervals over "
             "seeds and questions."
         )
+    if len(counts) > 1:
+        seeds_by_name = {variant["variant"]: variant["seeds"] for variant in variants}
+        listing = "; ".join(f"{name}: {seeds}" for name, seeds in seeds_by_name.items())
+        sentences.append(f"The numbers of seeds are {listing}.")
     single_runs = dict.fromkeys(variant["variant"] for variant in variants if variant["seeds"] == 1)
     if single_runs:
         sentences.append(f"The intervals of {'; '.join(single_runs)} cover only the questions.")

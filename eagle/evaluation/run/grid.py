@@ -119,8 +119,8 @@ class SweepFile(NamedTuple):
     """The contents of a sweep's TOML file."""
 
     options: SweepOptions
-    cells: list[Cell]
-    """The cells of its grids of ways to decode."""
+    decodings: list[Cell]
+    """The ways to decode, which are the combinations in its tables [grid]."""
     train: object
     """Its table [train], or None. `eagle.train.sweeping` reads this table and the next."""
     distill: object

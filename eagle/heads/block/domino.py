@@ -123,8 +123,8 @@ class DominoHead(DFlashHead):
     def bias_weight(self) -> Tensor:
         return self.embed_proj[-1].weight
 
-    def begin_training(self, *, base_loss_span: float = 0.0) -> None:
-        self._base_loss_span = base_loss_span
+    def begin_training(self, *, base_loss_span: float | None = None) -> None:
+        self._base_loss_span = base_loss_span or 0.0
 
     def bias_loss_weights(self, progress: float) -> tuple[float, float]:
         """Move the loss linearly from the base logits to the corrected ones."""

@@ -51,8 +51,8 @@ ARCHITECTURES = {
 }
 """The class name that a config lists under `architectures`, for each kind of block head."""
 
-# DSpark has two small optional modules, `markov_head` and `confidence_head`. Some of SpecForge's
-# files keep their tensors under the prefix `logit_head.`, which this rule removes.
+# Some of SpecForge's files keep the small modules that DSpark and Domino add to DFlash under the
+# prefix `logit_head.`, which this rule removes.
 _RENAMES = {r"logit_head\.(.*)": r"\1"}
 
 

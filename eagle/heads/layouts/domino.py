@@ -20,7 +20,7 @@ _ARCHITECTURES = {"specforge": "DominoDraftModel", "sglang": "DFlashDraftModel"}
 
 def read(folder: Folder) -> Layout | None:
     """Return the layout of a Domino head, or None for any other folder."""
-    if "prefix_gru.weight_ih_l0" not in folder.checkpoint.shapes:
+    if not any(name.endswith("prefix_gru.weight_ih_l0") for name in folder.checkpoint.shapes):
         return None
 
     nested = dict(z_lab.nested_config(folder))

@@ -82,7 +82,7 @@ def read(folder: Folder) -> Layout | None:
     readers |= dict.fromkeys([*blocks.ARCHITECTURES, "domino"], _read_block)
     require(
         method in readers,
-        f"{folder.name} is a {method} speculator, which is an unknown layout; "
+        f"{folder.name} is a speculator of the type {method}, which is an unknown layout; "
         f"these are known: {', '.join(readers)}",
     )
 
@@ -186,6 +186,7 @@ def write_peagle(head: Export) -> HeadFiles:
         "final_logit_softcapping": config.soft_cap,
         "no taps": config.taps == (),
         "another hidden_size than its target": shape.hidden_size != config.target_hidden_size,
+        "no lm_head of its own": config.target_lm_head and head.engine == "speculators",
         # vLLM does not pass this key on to a P-EAGLE head.
         "fc_norm": config.fc_norm and head.engine == "vllm",
     }
@@ -212,7 +213,7 @@ def write_peagle(head: Export) -> HeadFiles:
     for key in eagle3.NORM_KEYS:
         fields[key] = getattr(config, key)
 
-    # If the file has no embeddings, vLLM uses the target's, but speculators draws random ones.
+    # If the file has no embeddings, vLLM uses the target's, but speculators does not.
     weights = dict(head.files.weights)
     if head.engine == "speculators" and EMBEDDINGS not in weights:
         if head.read_embeddings is None:

@@ -5,46 +5,36 @@ and even a crash of one cannot stop the others. All that is known about a cell l
 lets several processes or machines work on one sweep:
 
     heads/CELL/         the head, which is finished once it has a config.json
-    logs/CELL.log       the command, and everything that it printed
-    logs/CELL.json      the options with which the cell was last started, and why it failed
+    logs/CELL.log       the command and all that it printed, which is locked while it runs
+    logs/CELL.json      the options with which the cell was last started
+    logs/CELL.failure   the reason why its last attempt failed
+    logs/VARIANT.steps  the number of steps that fills a variant's `minutes`
 """
 
-import hashlib
 import json
 import logging
+import math
 import os
-import shlex
-import subprocess
+import shutil
+import statistics
 import sys
 import sysconfig
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
 from eagle.errors import EagleError, import_extra, require, some_of
-from eagle.train.stopping import catching_stop_signals
-from eagle.train.sweeping.plan import TrainingCell, TrainingPlan
+from eagle.train.sweeping.plan import TrainingCell, TrainingPlan, Values
+from eagle.train.sweeping.process import locked_log, run_logged
+from eagle.train.sweeping.records import describe_cell, describe_options
 from eagle.utils.files import atomic, exclusive
-from eagle.utils.option_files import as_flags, flat_values
+from eagle.utils.option_files import as_flags
 from eagle.utils.ports import free_port
-from eagle.utils.progress import stage
 from eagle.utils.records import changed_keys, read_config
 
-# A finished head is still the right one if only these options have changed. The data is compared
-# by its contents, if it is a file.
-_OPTIONS_WITHOUT_EFFECT = (
-    "device",
-    "feature_dir",
-    "num_gpus_total",
-    "recompute",
-    "wandb",
-    "wandb_project",
-)
+_TIMED_STEPS = 6
+_EVALUATIONS_OF_A_TIMED_RUN = 4
 _MAX_WANDB_JOB_TYPE = 64
-_SECONDS_BETWEEN_POLLS = 0.1
-_BYTES_OF_LAST_LINES = 4096
 
 _log = logging.getLogger(__name__)
 
@@ -55,70 +45,99 @@ class CellTrainer:
     def __init__(self, plan: TrainingPlan) -> None:
         self._plan = plan
         self._logs = plan.folder / "logs"
+        self.check_stored_heads()
         for cell in plan.cells:
-            if is_finished(cell):
-                self._require_same_options(cell)
-            elif cell.options.uses_deepspeed:
+            if cell.options.uses_deepspeed and not is_finished(cell):
                 require(_deepspeed_launcher().exists(), "DeepSpeed needs the `train` extra")
             if cell.options.wandb:
                 import_extra("wandb", "train")
+
+    def check_stored_heads(self) -> None:
+        """Refuse a folder whose heads were trained under other options than the plan has now."""
+        for cell in self._plan.cells:
+            self._require_same_options(cell)
 
     def train(self, cells: Sequence[TrainingCell]) -> None:
         """Train those of `cells` that are not finished. A failure is logged and recorded."""
         unfinished = [cell for cell in cells if not is_finished(cell)]
         if unfinished and self._plan.distillation:
             self._distill(self._plan.distillation)
-        for cell in unfinished:
-            self._record(cell, failure=None)  # An earlier failure no longer counts.
+        for cell in unfinished:  # Other processes must not take these cells for failed any more.
+            self._file_of(cell, "failure").unlink(missing_ok=True)
         for cell in unfinished:
             self._train_cell(cell)
 
     def failure_of(self, cell: TrainingCell) -> str | None:
         """Return why a cell's last attempt failed, or None if it has not failed."""
-        if is_finished(cell) or not self._record_file(cell).exists():
-            return None
-        return read_config(self._record_file(cell)).get("failure")
+        file = self._file_of(cell, "failure")
+        return file.read_text(encoding="utf-8") if file.exists() and not is_finished(cell) else None
 
     def state_of(self, cell: TrainingCell) -> str:
         if is_finished(cell):
             return "finished"
         if self.failure_of(cell):
             return "failed"
-        return "started" if self._log_file(cell).exists() else "not started"
+        return "started" if self._file_of(cell, "log").exists() else "not started"
 
-    def _distill(self, values: dict[str, Any]) -> None:
+    def _distill(self, values: Values) -> None:
         """Write the data, or finish it. If another process is doing so, wait for that instead."""
-        done = self._logs / "distill.json"
-        # The path of the output is left out, so that the sweep's folder can be moved.
-        description = json.dumps(values | {"output": None, "device": None}, default=str)
-        with exclusive(done, wait_for="the data"):
-            if done.exists() and done.read_text(encoding="utf-8") == description:
+        record = self._logs / "distill.json"
+        description = describe_options(values)
+        with locked_log(self._logs / "distill.log", wait_for="the data") as log:
+            is_written = record.exists() and values["output"].exists()
+            if is_written and read_config(record) == description:
                 return
             command = [sys.executable, "-m", "eagle", "distill", *as_flags(values)]
-            failure = _run(command, self._logs / "distill.log", "distilling the data", {})
-            require(failure is None, f"[distill] failed: {failure}")
-            with atomic(done) as scratch:
-                scratch.write_text(description, encoding="utf-8")
+            run_logged(command, log, "distilling the data", {})
+            _write_json(record, description)
 
     def _train_cell(self, cell: TrainingCell) -> None:
+        number = self._plan.cells.index(cell)
         # Another process may be training this cell, or one that a killed sweep has left behind.
-        with exclusive(self._log_file(cell), wait_for=cell.name):
-            _wait_for_earlier_training(cell)
+        with locked_log(self._file_of(cell, "log"), wait_for=cell.name) as log:
+            self._require_same_options(cell)
             if is_finished(cell):
                 return
-            number = self._plan.cells.index(cell)
+            _write_json(self._file_of(cell, "json"), self._describe(cell))
+
             description = f"training cell {number}, {cell.name}"
-            _log.info("%s (its log is %s)", description, self._log_file(cell))
-            failure = _run(
-                _command(cell), self._log_file(cell), description, self._wandb_names(cell)
-            )
-            if failure:
-                # A process that a killed sweep had only just started may have got in first.
-                _wait_for_earlier_training(cell)
-            if not is_finished(cell):
-                failure = failure or f"it ended without a head; see {self._log_file(cell)}"
-                self._record(cell, failure)
+            _log.info("%s (its log is %s)", description, log.name)
+            try:
+                command = _command(cell, cell.values | self._steps_for_minutes(cell, log))
+                run_logged(command, log, description, self._wandb_names(cell))
+                require(is_finished(cell), f"it ended without a head (see {log.name})")
+            except EagleError as failure:
+                _write_text(self._file_of(cell, "failure"), str(failure))
                 _log.warning("cell %d, %s, failed: %s", number, cell.name, failure)
+
+    def _steps_for_minutes(self, cell: TrainingCell, log: TextIO) -> dict[str, int]:
+        """Return the options that make a cell train for its `minutes`, if it has any.
+
+        A variant is timed once. Its seeds, and any resumed run, then all take the same steps.
+        """
+        if cell.minutes is None:
+            return {}
+        file = self._logs / f"{cell.variant_file_name}.steps"
+        timed_options = self._describe(cell) | {"seed": None}
+        with exclusive(file, wait_for=f"timing {cell.variant}"):
+            if not file.exists() or changed_keys(read_config(file)["options"], timed_options):
+                steps = max(1, round(60 * cell.minutes / self._seconds_per_step(cell, log)))
+                _write_json(file, {"steps": steps, "options": timed_options})
+            steps = read_config(file)["steps"]
+        save_every = cell.values.get("save_every", math.ceil(steps / _EVALUATIONS_OF_A_TIMED_RUN))
+        return {"max_steps": steps, "save_every": save_every}
+
+    def _seconds_per_step(self, cell: TrainingCell, log: TextIO) -> float:
+        """Train a head like the cell's for a few steps, time them, and throw the head away."""
+        folder = self._file_of(cell, "timing")
+        shutil.rmtree(folder, ignore_errors=True)
+        trial = {"output_dir": folder, "max_steps": _TIMED_STEPS, "eval_prompts": 0, "wandb": False}
+        run_logged(_command(cell, cell.values | trial), log, f"timing {cell.variant}", {})
+
+        lines = (folder / "training" / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
+        shutil.rmtree(folder)
+        # The first step is slow, because it warms up.
+        return statistics.fmean(json.loads(line)["seconds"] for line in lines[1:])
 
     def _wandb_names(self, cell: TrainingCell) -> dict[str, str]:
         """Return the variables that make wandb group the sweep's runs, and each variant's seeds."""
@@ -128,60 +147,46 @@ class CellTrainer:
             "WANDB_NAME": cell.name,
         }
 
-    def _record(self, cell: TrainingCell, failure: str | None) -> None:
-        record = {"options": self._options_that_matter(cell), "failure": failure}
-        with atomic(self._record_file(cell)) as scratch:
-            scratch.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-
     def _require_same_options(self, cell: TrainingCell) -> None:
-        """Refuse to report a finished head under other options than it was trained with."""
+        """Refuse to report or to resume a head under other options than it was trained with."""
+        has_checkpoint = (cell.folder / "training" / "checkpoint.pt").exists()
+        if not is_finished(cell) and not has_checkpoint:
+            return
         advice = "choose another --output-dir, or delete that head and its answer files"
-        record_file = self._record_file(cell)
-        require(record_file.exists(), f"{cell.folder} holds a head from elsewhere; {advice}")
-        stored = read_config(record_file).get("options", {})
-        changed = changed_keys(stored, self._options_that_matter(cell))
+        record = self._file_of(cell, "json")
+        require(record.exists(), f"{cell.folder} holds a head from elsewhere; {advice}")
+        changed = changed_keys(read_config(record), self._describe(cell))
         require(not changed, f"{cell.folder} was trained with another {some_of(changed)}; {advice}")
 
-    def _options_that_matter(self, cell: TrainingCell) -> dict[str, Any]:
-        options = flat_values(cell.options)
-        for name in _OPTIONS_WITHOUT_EFFECT:
-            del options[name]
-        distillation = self._plan.distillation
-        if distillation:
-            options["data"] = json.dumps(
-                distillation | {"output": None, "device": None}, default=str
-            )
-        for name in ("data", "test_data", "deepspeed_config"):
-            if options[name] and os.path.isfile(options[name]):
-                options[name] = _digest(Path(options[name]), os.stat(options[name]).st_mtime_ns)
-        return dict(json.loads(json.dumps(options, default=str)))
+    def _describe(self, cell: TrainingCell) -> Values:
+        return describe_cell(cell, self._plan.distillation)
 
-    def _log_file(self, cell: TrainingCell) -> Path:
-        return self._logs / f"{cell.name}.log"
-
-    def _record_file(self, cell: TrainingCell) -> Path:
-        return self._logs / f"{cell.name}.json"
+    def _file_of(self, cell: TrainingCell, suffix: str) -> Path:
+        return self._logs / f"{cell.name}.{suffix}"
 
 
 def is_finished(cell: TrainingCell) -> bool:
     return (cell.folder / "config.json").exists()
 
 
-def _wait_for_earlier_training(cell: TrainingCell) -> None:
-    """Wait until no process holds the lock that `eagle train` takes on a cell's checkpoint."""
-    work_dir = cell.folder / "training"
-    if work_dir.is_dir():
-        with exclusive(work_dir / "checkpoint.pt", wait_for=cell.name):
-            pass
+def _write_json(path: Path, value: object) -> None:
+    _write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def _command(cell: TrainingCell) -> list[str]:
-    flags = as_flags(cell.values)
+def _write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def _command(cell: TrainingCell, values: Values) -> list[str]:
+    """Return the command that trains with `values`, on the ranks that `cell` asks for."""
+    flags = as_flags(values)
     if not cell.options.uses_deepspeed:
         return [sys.executable, "-m", "eagle", "train", *flags]
 
     # Each launch gets a free port, because several cells may run on one machine.
     launch = [sys.executable, str(_deepspeed_launcher()), "--master_port", str(free_port())]
+    launch += ["--hostfile", os.devnull]  # Otherwise /job/hostfile could add other machines.
     # With --num_gpus, the launcher would ignore the GPUs that a scheduler such as Slurm assigned.
     num_ranks = cell.options.num_gpus_total
     if num_ranks and not os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -191,51 +196,3 @@ def _command(cell: TrainingCell) -> list[str]:
 
 def _deepspeed_launcher() -> Path:
     return Path(sysconfig.get_path("scripts")) / "deepspeed"
-
-
-def _run(command: list[str], log: Path, description: str, variables: dict[str, str]) -> str | None:
-    """Run a command with its output appended to `log`. Return why it failed, or None if it did not.
-
-    Ctrl-C and SIGTERM are passed on to the command, which saves its work before the sweep ends.
-    """
-    with log.open("a", encoding="utf-8") as output, catching_stop_signals() as stop_request:
-        print(shlex.join(command), file=output, flush=True)
-        environment = os.environ | variables
-        with (
-            subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
-            ) as process,
-            stage(description),
-        ):
-            while process.poll() is None and not stop_request.has_arrived:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_SECONDS_BETWEEN_POLLS)
-            if stop_request.has_arrived:
-                process.terminate()
-                process.wait()
-                stop_request.end_run()
-
-    if process.returncode == 0:
-        return None
-    return f"{_cause(process.returncode, log)} (see {log})"
-
-
-def _cause(status: int, log: Path) -> str:
-    """Describe a failure by its signal, or by the last line of its log that reports an error."""
-    if status < 0:
-        return f"it was killed by signal {-status}"
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _BYTES_OF_LAST_LINES))
-        last_lines = file.read().decode(errors="replace").splitlines()
-    errors = [line for line in last_lines if "error: " in line.lower()]
-    return errors[-1].strip() if errors else f"it exited with status {status}"
-
-
-@cache
-def _digest(path: Path, modification_time: int) -> str:
-    """Hash a file once for all the cells. `modification_time` is only part of the cache's key."""
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise EagleError(f"cannot read {path}: {error.strerror}") from None

@@ -6,6 +6,7 @@ differ only in `seed` form a *variant*. This module does not import torch.
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ from eagle.utils.option_files import as_options, flat_values, options_with_sever
 
 Values = dict[str, Any]
 
-_NAME = "name"  # This key of a grid is no option. It names the grid's variant in tables.
+# These two keys are not options of `eagle train`.
+_NAME = "name"  # This names a grid's variant in tables.
+_MINUTES = "minutes"  # This sets the number of steps by the time that they take.
 _SET_BY_THE_SWEEP = ("output_dir", "base_model_path", "local_rank", "plan")
 _MAX_NAME_LENGTH = 80
 
@@ -36,6 +39,13 @@ class TrainingCell:
     """The options that are given to `eagle train`."""
     options: TrainOptions
     """Those options, with the recipe and the defaults filled in."""
+    minutes: float | None
+    """The time that the cell's steps should take, if that is to decide their number."""
+
+    @property
+    def variant_file_name(self) -> str:
+        """The part of `name` that all the seeds of the variant share."""
+        return self.name.rpartition("-seed-")[0]
 
     @property
     def folder(self) -> Path:
@@ -121,6 +131,15 @@ def _variant_name(combination: Values, axes: dict[str, list[Any]]) -> str:
 def _checked_cell(variant: str, values: Values, file: Path, folder: Path) -> TrainingCell:
     """Return the cell with these options, after every check that needs no model."""
     source = f"{file}, with {variant}"
+    values = dict(values)
+    minutes = values.pop(_MINUTES, None)
+    if minutes is not None:
+        is_a_time = type(minutes) in (int, float) and 0 < minutes < math.inf
+        require(is_a_time, f"{source}: minutes must be a number above 0")
+        require(
+            values.keys().isdisjoint({"max_steps", "epochs"}),
+            f"{source}: minutes sets the length of a run, so leave out max-steps and epochs",
+        )
     options = train_options(values, source)
     require(options.source.data, f"{source}: give data in [train], or a [distill] table")
     try:
@@ -137,12 +156,12 @@ def _checked_cell(variant: str, values: Values, file: Path, folder: Path) -> Tra
     values = values | {"output_dir": folder / "heads" / name}
     if options.source.features == "cached" and options.source.feature_dir is None:
         values["feature_dir"] = folder / "features"
-    return TrainingCell(name, variant, values, options)
+    return TrainingCell(name, variant, values, options, minutes)
 
 
 def _add_unless_repeated(cells: list[TrainingCell], cell: TrainingCell, file: Path) -> None:
     """Add a cell, unless an earlier one has the same options. Two cells cannot share a folder."""
-    if any(earlier.options == cell.options for earlier in cells):
+    if any(other.options == cell.options and other.minutes == cell.minutes for other in cells):
         return
     # Names are compared in lower case, because some file systems ignore case.
     require(
