@@ -323,6 +323,8 @@ def _parse_keywords(arguments: str) -> dict[str, Any]:
 
 def _import_module(module: str) -> Any:
     """Import an installed module, or else one in the working directory."""
+    if module in sys.modules:
+        return importlib.import_module(module)
     folder = os.getcwd()
     sys.path.append(folder)
     try:

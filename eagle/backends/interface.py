@@ -243,8 +243,8 @@ class Backend(ABC):
     def new_training_attention(self) -> RangeAttention:
         """Return the attention for one training run. It may compile itself at its first use."""
 
-    def training_products(self) -> AbstractContextManager[object]:
-        """Return a context in which a training step's float32 matrix products run fastest."""
+    def training_products(self, hidden_size: int) -> AbstractContextManager[object]:
+        """Return a context in which the float32 products of a head this wide train fastest."""
         return nullcontext()
 
     def is_compiled(self, attention: RangeAttention) -> bool:

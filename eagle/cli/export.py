@@ -87,4 +87,6 @@ def _export_with_target(options: ExportOptions, path: str, base_model_path: str)
         )
 
     writer = write_copy_of_target if options.to == "target" else None
-    export(head, options.to, options.output_dir, target.shape, tensor_readers, writer)
+    is_local = Path(base_model_path).exists()
+    name = str(Path(base_model_path).resolve()) if is_local else base_model_path
+    export(head, options.to, options.output_dir, target.shape, tensor_readers, writer, name)

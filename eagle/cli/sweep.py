@@ -1,6 +1,5 @@
 """The `eagle sweep` command."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -135,18 +134,19 @@ def _report_variants(
     bases = [summary.get("base_file") for summary in summaries]
     asked_ids = {str(question.question_id) for question in questions}
     variants = variants_of(files, bases, {}, only_question_ids=asked_ids)
-    # A seed that diverged is missing from its variant's mean, which flatters that variant.
-    for variant, cell in itertools.product(variants, failed_cells):
-        if variant["variant"] == cell.variant:
-            variant["notes"].append(f"its seed {cell.head.seed} failed, and is left out")
     for text_table in variant_tables(variants):
         print_titled(text_table)
 
     # The table leaves out the speeds, so that every run of the sweep gives the same one.
     without_speeds = [_without_speeds(variant) for variant in variants]
+    # A seed that diverged is missing from its variant's mean, which flatters that variant.
+    notes = [
+        f"{cell.variant}: seed {cell.head.seed} failed, and is left out." for cell in failed_cells
+    ]
+    text = latex(*without_speeds, notes=notes)
     table = options.folder / "table.tex"
     with atomic(table) as scratch:
-        scratch.write_text(f"{_TABLE_SIGNATURE}{latex(*without_speeds)}\n", encoding="utf-8")
+        scratch.write_text(f"{_TABLE_SIGNATURE}{text}\n", encoding="utf-8")
     print_paragraph(f"wrote {options.folder / 'report.html'} and {table}")
 
 

@@ -5,6 +5,7 @@ it. It shares the target's weights. Nothing here writes to those weights or to t
 `core/target_cache.py`), so such a drafter can change the output no more than any other.
 """
 
+import operator
 from collections.abc import Collection, Sequence
 
 import torch
@@ -74,10 +75,10 @@ class DraftTarget:
                 their positions. Recurrent layers still read the whole text. The default is all.
         """
         layers = self._models.target.shape.layers
-        skipped = frozenset(skip_layers)
+        skipped = frozenset(map(operator.index, skip_layers))  # They may come in a tensor.
         require(
             skipped < set(range(layers)),
-            f"cannot skip the layers {list(skip_layers)}: the target's layers are 0 to "
+            f"cannot skip the layers {sorted(skipped)}: the target's layers are 0 to "
             f"{layers - 1}, and at least one must remain",
         )
         if spans is not None:

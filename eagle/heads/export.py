@@ -40,11 +40,13 @@ def export(
     target: Architecture | None,
     target_tensors: Mapping[str, Callable[[], Tensor]],
     write: Callable[[HeadFiles], None] | None = None,
+    target_name: str | None = None,
 ) -> None:
     """Convert `head` for `engine`, and write it to `folder`, which must be new or empty.
 
     If `target` is given, `target_tensors` holds a function that reads its embeddings and one that
     reads its output layer. They are keyed by the names that those tensors have in a head's file.
+    `target_name` is the name by which another engine can load that target.
 
     If `write` is given, it is called with the converted head, and this function writes nothing
     itself.
@@ -62,7 +64,7 @@ def export(
     embedding_scale = _embedding_scale(head, target)
     read_embeddings = target_tensors.get(EMBEDDINGS)
     converted = write_layout(
-        Export(head.kind.name, files, engine, target, embedding_scale, read_embeddings)
+        Export(head.kind.name, files, engine, target, embedding_scale, read_embeddings, target_name)
     )
     tensors = file_tensors(head.kind, converted)  # This also refuses weights that are not finite.
     _say_how_images_are_fed(head, engine)

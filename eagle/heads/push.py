@@ -72,8 +72,8 @@ def _files_to_upload(folder: Path) -> dict[str, Path | bytes]:
 def _shareable_config(fields: Fields) -> Fields:
     """Return the config `fields` with each local path cut down to its last component."""
     shareable = dict(fields)
-    # These two keys can hold paths. `OWN_KEY` holds our record of how the head was trained.
-    for key in (OWN_KEY, "_name_or_path"):
+    # These keys can hold paths. `OWN_KEY` holds our record of how the head was trained.
+    for key in (OWN_KEY, "_name_or_path", "speculators_config"):
         if key in fields:
             shareable[key] = without_paths(fields[key])
     return shareable

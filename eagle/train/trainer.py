@@ -86,9 +86,8 @@ class Trainer:
         learning_rate = self._schedule(self.step)
         self.objective.progress = self.step / self.total_steps
         setup = self._setup
-        products = (
-            nullcontext() if setup.settings.bf16 else setup.models.backend.training_products()
-        )
+        float32_products = setup.models.backend.training_products(setup.target.shape.hidden_size)
+        products = nullcontext() if setup.settings.bf16 else float32_products
         with on_out_of_memory(_OUT_OF_MEMORY_ADVICE), products:
             batch_metrics = self._optimizer.step(self.batches(passes), learning_rate)
             metrics = Metrics.add_up(batch_metrics, self._optimizer.all_reduce)

@@ -47,7 +47,6 @@ def speculators(folder, config, target, states, text, previous):
 
     parsed = SpeculatorModelConfig.from_pretrained(folder)
     parsed.transformer_layer_config._attn_implementation = "eager"
-    parsed.speculators_config.verifier.name_or_path = target.name_or_path
     head = SpeculatorModel.from_pretrained(folder, config=parsed).float().eval()
     if config["speculators_model_type"] == "peagle":
         return peagle_chances(head, target, states, text)

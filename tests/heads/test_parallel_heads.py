@@ -52,6 +52,9 @@ def test_an_export_loads_again_as_the_same_head(toy, kind, engine, changes):
     loaded = open_head(toy, "theirs")
     assert (loaded.kind.name, loaded.config.levels) == (kind, head.config.levels)
     assert_drafts_as_ours(toy, "theirs")
+    if engine == "speculators":  # That library cannot load a head without its target.
+        config = json.loads(Path("theirs/config.json").read_text())
+        assert config["speculators_config"]["verifier"]["name_or_path"] == str(TOY / "target")
 
 
 @pytest.mark.parametrize(

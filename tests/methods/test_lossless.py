@@ -53,8 +53,9 @@ def greedy_tokens():
 def test_greedy_output_is_transformers_on_every_tree(cast, greedy_tokens, drafter, rule):
     accepted = 0
     for tree, schedule in itertools.product((CHAIN, STATIC, DYNAMIC), SCHEDULES):
-        engine = cast.engine(drafter, tree | {"schedule": schedule}, accept=rule)
-        answers = engine.generate(REQUESTS)
+        # The previous method still exists here, so this one shares its loaded drafter.
+        method = cast.method(drafter, tree | {"schedule": schedule}, accept=rule)
+        answers = support.preset_engine(method).generate(REQUESTS)
         assert tokens_of(answers) == greedy_tokens(cast.target_of(drafter)), (tree, schedule)
         accepted += accepted_in(answers)
     assert accepted > 20

@@ -175,6 +175,12 @@ def test_files_from_eval_are_pooled_by_their_heads_recipes(files):
     assert (first["questions"], second["questions"], first["difference"]["questions"]) == (6, 4, 4)
     assert second["notes"] == ["questions that some of its runs lack are left out: 2"]
 
+    flags = ["--ea-model-path", "out/heads/loss-lk-seed-1", "--answer-file", "same.jsonl"]
+    as_swept = ["--max-new-tokens", 12, "--batch-size", 6]
+    assert eagle("eval", *support.TOY_TARGET, *asked, *as_swept, *flags) == 0
+    (mixed,) = pool_seeds("out/loss-lk-seed-0-eagle-dynamic-levels-2.jsonl", "same.jsonl")
+    assert (mixed["label"], mixed["seeds"]) == ("loss=lk", 2)
+
     alone, _ = pool_seeds("0.jsonl", "2.jsonl", "3.jsonl")
     assert alone["difference"]["verdicts"] == {"tau_difference": "too few seeds to tell"}
     assert alone["difference"]["intervals"] == {"tau_difference": None}
@@ -221,11 +227,11 @@ def test_minutes_give_all_the_seeds_of_a_variant_the_same_steps(conversations, i
 def test_a_finished_head_is_never_reported_under_other_options(files, conversations, capsys):
     text = Path("sweep.toml").read_text()
     Path("sweep.toml").write_text(text.replace("lr = 0.02", "lr = 0.01"))
-    assert "was trained with another lr" in refusal(capsys, *SWEEP)
+    assert "lr changed after" in refusal(capsys, *SWEEP)
 
     Path("sweep.toml").write_text(text)
     write_lines("data.jsonl", conversations[1:])
-    assert "was trained with another data" in refusal(capsys, *SWEEP)
+    assert "data changed after" in refusal(capsys, *SWEEP)
 
 
 def test_options_that_only_change_the_speed_keep_the_heads(files, capsys):
@@ -289,6 +295,13 @@ def test_a_recipe_is_compared_with_a_fixed_head_and_with_other_drafters(files):
         assert differences[f"{name} (tree=chain)"]["intervals"]["tau_difference"]
 
 
+def test_a_head_with_fewer_levels_than_the_tree_is_named(conversations, in_process):
+    grids = "[train.grid]\nhead = ['eagle1', 'peagle']\n[grid]\ntree = 'chain'\nlevels = 4\n"
+    write_sweep(conversations, grids)
+    assert eagle(*SWEEP) == 0
+    assert "head=peagle: it drafts only 3 levels" in Path("out/table.tex").read_text()
+
+
 def test_a_failed_seed_is_named_under_the_table(files, capsys, monkeypatch):
     def fail(*arguments):
         raise EagleError("the loss is not finite")
@@ -296,7 +309,7 @@ def test_a_failed_seed_is_named_under_the_table(files, capsys, monkeypatch):
     monkeypatch.setattr(cells, "run_logged", fail)
     Path("sweep.toml").write_text(Path("sweep.toml").read_text().replace("[0, 1]", "[0, 1, 2]"))
     assert "the loss is not finite" in refusal(capsys, *SWEEP)
-    assert "loss=lk: its seed 2 failed, and is left out." in Path("out/table.tex").read_text()
+    assert "loss=lk: seed 2 failed, and is left out." in Path("out/table.tex").read_text()
 
 
 def test_a_cell_that_crashes_is_named_and_the_others_finish(conversations, capsys, monkeypatch):
@@ -331,6 +344,7 @@ def test_a_cell_that_crashes_is_named_and_the_others_finish(conversations, capsy
         ("[grid]\nlevels = [0]", [], "--levels"),
         ("[grid]\ndrafter = 'lookup'", [], "nothing would decode with the trained heads"),
         ("[[grid]]\n[[grid]]\nea-model-path = './no-such-head'", [], "no-such-head"),
+        ("[grid]\ndrafter = ['auto', 'self']", ["--replay", "--batch-size", 1], "be replayed"),
         ("", ["--cell", 1], "--cell must be from 0 to 0"),
         ("", ["--question-file", "missing.jsonl"], "missing.jsonl"),
     ],

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from eagle.backends.cpu import linear
 from eagle.backends.cpu.experts import ExpertProjection
-from eagle.backends.cpu.training_products import OneDnnProducts, is_onednn_faster
+from eagle.backends.cpu.training_products import MIN_HIDDEN_SIZE, OneDnnProducts, is_onednn_faster
 from eagle.backends.interface import FastPath, Tracer, TunableDecoder
 from eagle.backends.reference.backend import ReferenceBackend
 from eagle.core.picking import Picker
@@ -67,8 +67,9 @@ class CpuBackend(ReferenceBackend):
 
         return CpuPicker(width, ids)
 
-    def training_products(self) -> AbstractContextManager[object]:
-        return OneDnnProducts() if is_onednn_faster() else nullcontext()
+    def training_products(self, hidden_size: int) -> AbstractContextManager[object]:
+        is_worth_it = hidden_size >= MIN_HIDDEN_SIZE and is_onednn_faster()
+        return OneDnnProducts() if is_worth_it else nullcontext()
 
     def fast_paths(self, decoder: TunableDecoder) -> list[FastPath]:
         paths = []

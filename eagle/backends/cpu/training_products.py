@@ -18,6 +18,8 @@ aten = torch.ops.aten
 
 # A product with fewer multiplications than this is not worth the time that oneDNN takes to plan it.
 _MIN_MULTIPLICATIONS = 2**24
+# `OneDnnProducts` looks at every operation. A narrower head loses more by that than it gains.
+MIN_HIDDEN_SIZE = 128
 
 
 @cache

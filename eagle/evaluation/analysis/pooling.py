@@ -110,6 +110,8 @@ def variants_of(
 
     variants = group_into_variants(runs)
     summaries = [_summarize(variant) for variant in variants]
+    for variant, summary in zip(variants, summaries, strict=True):
+        summary["notes"] += _notes_on_depth(variant, variants)
     for reference, others in _comparisons(variants, versus):
         differences = _compare([variants[index] for index in others], reference)
         for index, difference in zip(others, differences, strict=True):
@@ -217,6 +219,8 @@ def _figures(tables: Mapping[str, Table], turns: _TurnsByQuestion) -> Figures:
     for name, table in tables.items():
         figures[name] = float(table.mean())
         intervals[name] = estimate_mean(table).interval if len(turns) > 1 else None
+    if interval := intervals.get("tau"):  # A round always emits a token, however few the seeds are.
+        intervals["tau"] = [max(1.0, interval[0]), interval[1]]
     return figures | {"intervals": intervals}
 
 
@@ -238,7 +242,7 @@ def _notes(variant: Variant, turns: _TurnsByQuestion) -> list[str]:
 
     if variant.lacks_seeds:
         notes.append(ONE_HEAD)
-        if variant.runs[0].training_seed is None:
+        if variant.runs[0].training_seed is None and not variant.runs[0].swept:
             notes.append("its file does not say how that head was trained, so it cannot be pooled")
     if variant.is_ambiguous:
         notes.append(
@@ -252,6 +256,14 @@ def _notes(variant: Variant, turns: _TurnsByQuestion) -> list[str]:
             "it started from"
         )
     return list(dict.fromkeys(notes))
+
+
+def _notes_on_depth(variant: Variant, variants: Sequence[Variant]) -> list[str]:
+    """Warn if the variant's tree was cut, because its head drafts fewer levels than the others."""
+    deepest = max(other.levels for other in variants if other.decoding == variant.decoding)
+    if not 0 < variant.levels < deepest:
+        return []
+    return [f"it drafts only {variant.levels} levels, where others beside it draft {deepest}"]
 
 
 # The functions below compare variants.

@@ -92,6 +92,11 @@ class Variant:
         return runs_by_seed
 
     @property
+    def levels(self) -> int:
+        """The depth of the trees that the runs drafted, or 0 if they do not record it."""
+        return (self.runs[0].options.get("tree") or {}).get("levels") or 0
+
+    @property
     def has_head(self) -> bool:
         return bool(self.runs[0].options.get("head_fingerprint"))
 
@@ -156,7 +161,8 @@ def _belongs_to(run: SeedRun, variant: Variant) -> bool:
     if not run.options or _identity(run.options) != _identity(first_run.options):
         return False
     # A sweep may vary options that a head does not record, such as --save-every.
-    if run.swept.get("variant") != first_run.swept.get("variant"):
+    names_in_sweeps = {each.swept.get("variant") for each in (run, *variant.runs)} - {None}
+    if len(names_in_sweeps) > 1:
         return False
     return not run.questions.keys().isdisjoint(first_run.questions)
 

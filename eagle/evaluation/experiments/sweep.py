@@ -88,7 +88,7 @@ def check_grid_for_training(
     for _, setting in settings(options, cells):
         draft = _with_a_fixed_tree_by_default(setting.draft)
         if options.replay:
-            check_rule(setting.sampling)
+            _check_replay(setting)
         if _is_for_trained_heads(draft):
             num_runs += num_heads
         else:
@@ -103,6 +103,15 @@ def check_grid_for_training(
         num_runs <= MAX_CELLS,
         f"{options.file} has {num_runs} combinations of a head and a way to decode; the limit is "
         f"{MAX_CELLS}",
+    )
+
+
+def _check_replay(setting: Setting) -> None:
+    """Refuse a cell that is known not to replay, before its baseline is decoded."""
+    check_rule(setting.sampling)
+    require(
+        "self" not in drafter_names(setting.draft.drafter),
+        "--drafter self runs the target, so it cannot be replayed; use a sweep without --replay",
     )
 
 
@@ -242,7 +251,7 @@ class Sweep:
         # An acceptance rule that cannot be replayed must stop the sweep, so it is checked first.
         # `Method` might raise `UnsoundPair` for the same cell, which would only skip the cell.
         if self._options.replay:
-            check_rule(setting.sampling)
+            _check_replay(setting)
         draft = setting.draft
         base_class = Run
         if self._models.is_hosted:

@@ -72,10 +72,11 @@ def markdown(*summaries: Summary, intervals: bool = False) -> str:
     return "\n\n".join([grid, *footnotes])
 
 
-def latex(*summaries: Summary, intervals: bool = False) -> str:
+def latex(*summaries: Summary, intervals: bool = False, notes: Sequence[str] = ()) -> str:
     """Return the table of `markdown` as a LaTeX `tabular`, which needs no package.
 
-    This is the table of `eagle stats --latex`. The arguments are the same as for `markdown`.
+    This is the table of `eagle stats --latex`. The arguments are the same as for `markdown`. Each
+    of `notes` becomes a further footnote.
     """
     table = _paper_table(summaries, intervals)
     task_headings = []
@@ -97,7 +98,7 @@ def latex(*summaries: Summary, intervals: bool = False) -> str:
     lines.append(r"\hline")
 
     full_width_cell = rf"\multicolumn{{{1 + len(metric_headings)}}}{{p{{0.9\linewidth}}}}"
-    for note in table.footnotes:
+    for note in [*table.footnotes, *notes]:
         lines.append(_latex_row(rf"{full_width_cell}{{\small {_escape_latex(note)}}}", []))
     lines.append(r"\end{tabular}")
     return "\n".join(lines)
@@ -197,7 +198,9 @@ def _footnote_on_seeds(variants: Sequence[Summary]) -> str:
         sentences.append(f"The numbers of seeds are {listing}.")
     single_runs = dict.fromkeys(variant["variant"] for variant in variants if variant["seeds"] == 1)
     if single_runs:
-        sentences.append(f"The intervals of {'; '.join(single_runs)} cover only the questions.")
+        sentences.append(
+            f"In these rows the intervals cover only the questions: {'; '.join(single_runs)}."
+        )
 
     versus = {variant["difference"]["versus"] for variant in variants if variant["difference"]}
     references = [variant for variant in variants if variant["label"] in versus]

@@ -129,6 +129,8 @@ class Export:
     """The factor on the target's embeddings. We apply it for a head. Other engines do not."""
     read_embeddings: Callable[[], Tensor] | None = None
     """A function that reads the target's embedding table, if --base-model-path is given."""
+    target_name: str | None = None
+    """The target's Hub id or absolute path, if --base-model-path is given."""
 
 
 def taps_from_outputs(output_layers: Sequence[int]) -> list[int]:

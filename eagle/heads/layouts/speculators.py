@@ -215,24 +215,25 @@ def write_peagle(head: Export) -> HeadFiles:
 
     # If the file has no embeddings, vLLM uses the target's, but speculators does not.
     weights = dict(head.files.weights)
-    if head.engine == "speculators" and EMBEDDINGS not in weights:
+    if head.engine == "speculators":
         if head.read_embeddings is None:
             raise EagleError(
-                "speculators needs the target's embeddings in a P-EAGLE head's file; "
+                "speculators needs the target's name and its embeddings in a P-EAGLE head's files; "
                 "give --base-model-path"
             )
-        weights[EMBEDDINGS] = head.read_embeddings().to("cpu", weights["fc.weight"].dtype)
+        if EMBEDDINGS not in weights:
+            weights[EMBEDDINGS] = head.read_embeddings().to("cpu", weights["fc.weight"].dtype)
     return head.files._replace(fields=fields, weights=weights)
 
 
 def _proposal_fields(head: Export) -> Fields:
-    """Return `speculators_config`, which tells an engine how many tokens to draft."""
+    """Return `speculators_config`, which names the target and the number of tokens to draft."""
     proposal = {"proposal_type": "greedy", "speculative_tokens": head.files.config.levels}
     return {
         "algorithm": head.kind,
         "default_proposal_method": "greedy",
         "proposal_methods": [proposal],
-        "verifier": {"name_or_path": None, "architectures": []},
+        "verifier": {"name_or_path": head.target_name, "architectures": []},
     }
 
 

@@ -112,7 +112,7 @@ class Student:
                 vocabulary=vocabulary.sample(_SETTINGS.loss_vocab_size, samples, seed),
                 seed=seed,
             )
-            with self._models.backend.training_products():
+            with self._models.backend.training_products(self._models.target.shape.hidden_size):
                 self._optimizer.step([batch], self._peak_learning_rate * (1 - step / num_steps))
 
     def files(self) -> HeadFiles:

@@ -46,6 +46,10 @@ class CellTrainer:
         self._plan = plan
         self._logs = plan.folder / "logs"
         self.check_stored_heads()
+        stored_heads = {config.parent.name for config in plan.folder.glob("heads/*/config.json")}
+        if other_heads := stored_heads - {cell.name for cell in plan.cells}:
+            message = "%s also holds heads that no cell has now, which are left out: %s"
+            _log.warning(message, plan.folder, some_of(other_heads))
         for cell in plan.cells:
             if cell.options.uses_deepspeed and not is_finished(cell):
                 require(_deepspeed_launcher().exists(), "DeepSpeed needs the `train` extra")
@@ -156,7 +160,9 @@ class CellTrainer:
         record = self._file_of(cell, "json")
         require(record.exists(), f"{cell.folder} holds a head from elsewhere; {advice}")
         changed = changed_keys(read_config(record), self._describe(cell))
-        require(not changed, f"{cell.folder} was trained with another {some_of(changed)}; {advice}")
+        require(
+            not changed, f"{some_of(changed)} changed after {cell.folder} was trained; {advice}"
+        )
 
     def _describe(self, cell: TrainingCell) -> Values:
         return describe_cell(cell, self._plan.distillation)

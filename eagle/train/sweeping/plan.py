@@ -130,7 +130,7 @@ def _variant_name(combination: Values, axes: dict[str, list[Any]]) -> str:
 
 def _checked_cell(variant: str, values: Values, file: Path, folder: Path) -> TrainingCell:
     """Return the cell with these options, after every check that needs no model."""
-    source = f"{file}, with {variant}"
+    source = f"{file} (in the variant {variant})"
     values = dict(values)
     minutes = values.pop(_MINUTES, None)
     if minutes is not None:

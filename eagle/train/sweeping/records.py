@@ -46,8 +46,9 @@ def describe_cell(cell: TrainingCell, distillation: Values | None) -> Values:
     options = flat_values(cell.options) | {"minutes": cell.minutes}
     if distillation and str(options["data"]) == str(distillation["output"]):
         # The data may not have been written yet, so it is known by how it is made.
-        data = json.dumps(describe_options(distillation), sort_keys=True)
-        return describe_options(options | {"data": None}) | {"data": data}
+        how_it_is_made = json.dumps(describe_options(distillation), sort_keys=True)
+        description = describe_options(options | {"data": None})
+        return description | {"[distill] or its prompts": how_it_is_made}
     return describe_options(options)
 
 
