@@ -81,8 +81,8 @@ def main() -> None:
     print_speedup_header()
     print_speedups(race(arms, one_at_a_time(prompts), options.max_new_tokens))
     print(
-        f"\nThe search took {search_seconds:.0f} s, and skips the layers "
-        f"{', '.join(map(str, layers))} of {models.target.shape.layers}. With a batch of "
+        f"\nThe search took {search_seconds:.0f} s. Of the {models.target.shape.layers} layers, "
+        f"it chose `--skip-layers {' '.join(map(str, layers))}`. With a batch of "
         f"{len(batch)}, the peak memory is {plain_memory:.2f} GB in plain decoding, and "
         f"{drafting_memory:.2f} GB with a chain of 4 ({drafting_memory / plain_memory - 1:+.1%}). "
         f"In the search it is {search_memory:.2f} GB ({search_memory / plain_memory - 1:+.1%})."

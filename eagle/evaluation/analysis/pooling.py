@@ -9,6 +9,7 @@ questions. The jackknife bridges that gap. A question's *pseudo-value* is the ru
 much that figure depends on the question. For a plain mean, it is just the question's own value.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ TOO_FEW_SEEDS = "too few seeds to tell"
 COULD_BE_CHANCE = "could be chance"
 WITHIN_NOISE = "within noise"
 ONE_HEAD = "it has one head, so its intervals cover only the choice of questions"
+
+_POSSIBLE_VALUES = {"tau": (1.0, math.inf), "accuracy": (0.0, 1.0)}
 
 _TurnsByQuestion = dict[QuestionKey, set[int]]  # These are the turns that a figure covers.
 
@@ -218,10 +221,15 @@ def _figures(tables: Mapping[str, Table], turns: _TurnsByQuestion) -> Figures:
     intervals = {}
     for name, table in tables.items():
         figures[name] = float(table.mean())
-        intervals[name] = estimate_mean(table).interval if len(turns) > 1 else None
-    if interval := intervals.get("tau"):  # A round always emits a token, however few the seeds are.
-        intervals["tau"] = [max(1.0, interval[0]), interval[1]]
+        intervals[name] = _interval_of(name, table) if len(turns) > 1 else None
     return figures | {"intervals": intervals}
+
+
+def _interval_of(figure: str, table: Table) -> list[float]:
+    """Return a figure's interval, without the values that the figure cannot have."""
+    lowest, highest = _POSSIBLE_VALUES.get(figure, (0.0, math.inf))
+    low, high = estimate_mean(table).interval
+    return [max(low, lowest), min(high, highest)]
 
 
 def _per_group(variant: Variant, turns: _TurnsByQuestion, attribute: str) -> dict[str, Figures]:
