@@ -82,7 +82,7 @@ def test_features_of_other_weights_are_not_reused(monkeypatch):
     assert eagle(*flags, "--output-dir", "first") == 0
     CHANGES["target_weights"]()
     assert eagle(*flags, "--output-dir", "second") == 0
-    assert len(list(Path("kept").iterdir())) == 2
+    assert len(list(Path("kept").glob("*.safetensors"))) == 2
 
 
 def test_runs_with_equal_default_names_get_distinct_files_and_find_them_again(questions):

@@ -419,6 +419,11 @@ class Head(nn.Module, ABC):
         for name, tensor in stored_tensors(self).items():
             tensor.copy_(weights[name])
 
+    @property
+    def can_unroll_along(self) -> bool:
+        """Whether `PackedHead.unroll_along` is the head's training pass, as --on-policy needs."""
+        return False
+
     def begin_training(self) -> None:
         """Prepare for training, for example by freezing some parameters.
 
@@ -481,6 +486,12 @@ class PackedHead(Head):
 
     A subclass defines `unroll_along`, which takes such a row. It need not define `unroll`.
     """
+
+    @property
+    def can_unroll_along(self) -> bool:
+        # A subclass that overrides one of these methods no longer trains through `unroll_along`.
+        methods = ("unroll", "unroll_from")
+        return all(getattr(type(self), name) is getattr(PackedHead, name) for name in methods)
 
     @abstractmethod
     def unroll_along(

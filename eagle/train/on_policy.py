@@ -19,6 +19,7 @@ head favours and the target does not. The idea is Draft-OPD's (arXiv 2605.29343)
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -37,12 +38,8 @@ from eagle.train.drafts import Drafts, DraftsWithTargets, Unroller
 
 def check_head_can_train_on_policy(head: Head, name: str) -> None:
     """Refuse a head whose training pass can only follow the tokens of a text."""
-    methods = ("unroll", "unroll_from")
-    overrides_the_pass = any(
-        getattr(type(head), method) is not getattr(PackedHead, method) for method in methods
-    )
     require(
-        not overrides_the_pass,
+        head.can_unroll_along,
         f"--on-policy cannot train --head {name}, because its own unroll() or unroll_from() reads "
         "only the text's tokens; derive it from StepHead or an EAGLE head, and override neither",
     )
@@ -67,8 +64,7 @@ class OnPolicy:
         self, unroller: Unroller, head: Head, batch: TrainingBatch, levels: int
     ) -> DraftsWithTargets:
         """Let `head` draft from the batch's anchors, and let the target score the drafts."""
-        assert isinstance(head, PackedHead)
-        own_path = _OwnPath(unroller, head, batch)
+        own_path = _OwnPath(unroller, cast(PackedHead, head), batch)
         drafts = unroller.drafts(head, batch, levels, own_path.unroll)
 
         # Two drafts that cross one column may have read other tokens on the way, so they no longer

@@ -15,6 +15,9 @@ from eagle.evaluation import stats, tables
 from tests import support
 from tests.support import DRAFTERS, TOY_FLAGS, TREES, eagle, make_request
 
+# `self` keeps nothing between rounds, because it reads the target's cache.
+DRAFTERS_WITH_STATE = [name for name in DRAFTERS if name != "self"]
+
 REQUESTS = [make_request([1, 2], 40, 5), make_request([3, 0, 0, 2, 1, 3, 3], 9, 6)]
 
 
@@ -37,7 +40,7 @@ def test_merged_drafters_give_plain_decodings_tokens_from_one_tree(
         assert len(set(edges)) == len(edges)
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("drafter", DRAFTERS_WITH_STATE)
 @settings(max_examples=10)
 @given(counts=st.lists(st.tuples(st.integers(1, 4), st.integers(1, 4)), min_size=1, max_size=5))
 def test_a_drafter_that_rested_guesses_as_if_it_had_not(cast, drafter, counts):
@@ -56,7 +59,7 @@ def test_a_drafter_that_rested_guesses_as_if_it_had_not(cast, drafter, counts):
     torch.testing.assert_close(vars(rested.guess()), vars(steady.guess()), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("drafter", support.DRAFTERS)
+@pytest.mark.parametrize("drafter", DRAFTERS_WITH_STATE)
 @settings(max_examples=12)
 @given(steps=st.lists(st.sampled_from(["round", "join", "leave", "guess"]), max_size=12))
 def test_a_drafter_that_rested_while_rows_came_and_went_guesses_the_same(cast, drafter, steps):

@@ -20,7 +20,10 @@ TREES += [{"tree": "best", "nodes": 4}, {"tree": "entropy_tree:EntropyTree"}]
 TREES += [{"schedule": name, "levels": 5} for name in support.SCHEDULES[1:]]
 TREES += [{"schedule": "patience_schedule:PatienceSchedule", "tree": "static"}]
 PROMPTS = [[1], [2, 0, 3, 3, 1], [0, 1]]
-EXACT_DRAFTERS = [*(name for name in support.DRAFTERS if name != "lookup"), "eagle+model"]
+# `self` runs the target, so a replay refuses it.
+EXACT_DRAFTERS = [
+    name for name in (*support.DRAFTERS, "eagle+model") if name not in ("lookup", "self")
+]
 
 
 def recording(answer):

@@ -327,7 +327,7 @@ def test_the_draft_vocabulary_follows_the_size_though_features_are_reused(data):
         tensors = weights(size)
         ids = torch.arange(size) + tensors["d2t"]
         assert torch.equal(tensors["t2d"].nonzero()[:, 0], ids)
-    assert len(list(Path("features").iterdir())) == 2
+    assert len(list(Path("features").glob("*.safetensors"))) == 2
 
 
 def test_wandb_gets_the_metrics_under_the_users_project(data, tmp_path):

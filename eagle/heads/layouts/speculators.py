@@ -120,7 +120,7 @@ def _read_peagle(folder: Folder, layer: Fields) -> Layout:
     """Read a P-EAGLE head as an EAGLE-3 head, and add its mask token and its depth."""
     layout = _read_eagle3(folder, layer)
     require(
-        layout.kind == "peagle",
+        peagle.MASK_HIDDEN in {*layout.names, *layout.tensors},
         f"{folder.name} is a P-EAGLE head, but it lacks the tensor {peagle.MASK_HIDDEN}",
     )
     proposal = _ProposalKeys.read(folder.fields, folder.config_name)
