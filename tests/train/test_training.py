@@ -80,7 +80,8 @@ def before_step(patch, number, action):
     ids=lambda flags: "".join(map(str, flags[:4])),
 )
 def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
-    assert eagle(*TRAIN, "--output-dir", "head", "--max-steps", 120, "--lr", 0.02, *flags) == 0
+    steps = 400 if "--on-policy" in flags else 120  # It is slow to teach a new head.
+    assert eagle(*TRAIN, "--output-dir", "head", "--max-steps", steps, "--lr", 0.02, *flags) == 0
     support.random_head(Path("random"), toy.target.shape)
 
     def tau(head):
@@ -90,10 +91,9 @@ def test_a_trained_head_is_accepted_on_new_prompts(toy, data, flags):
     assert tau("random") < 1.1
     # Medusa never sees the root token, on which the toy's next token mostly depends.
     # A slot of DFlash sees it only through attention, which takes longer to learn.
-    least_tau, least_accuracy = (1.6, 0.2) if {"medusa", "dflash"} & {*flags} else (1.8, 0.4)
-    # P-EAGLE's deeper levels see no token either, and --on-policy is slow to teach a new head.
-    if {"peagle", "--on-policy"} & {*flags}:
-        least_tau = 1.5
+    # P-EAGLE's deeper levels do not see the token above them.
+    least_tau = 1.6 if {"medusa", "dflash", "peagle"} & {*flags} else 1.8
+    least_accuracy = 0.2 if {"medusa", "dflash", "peagle", "--on-policy"} & {*flags} else 0.4
     assert tau("head") > least_tau
     held_out = read_lines("head/training/metrics.jsonl")[-1]["held_out"]
     assert len(held_out["accuracy"]) == 3
