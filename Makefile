@@ -4,13 +4,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo serve test gpu-check lint format docs
+.PHONY: demo serve dev test gpu-check lint format docs
 
 demo: $(VENV)/.installed
 	$(BIN)/eagle demo
 
 serve: $(VENV)/.installed-serve
 	$(BIN)/eagle serve $(ARGS)
+
+dev: $(VENV)/.installed-dev
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)

@@ -61,6 +61,14 @@ def _frozen_libraries():
     gc.unfreeze()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_waiting_for_the_disk():
+    """Only a power cut can show whether a file has reached the disk, and no test makes one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -80,6 +88,7 @@ def _isolated(tmp_path, monkeypatch):
     """Each test has its own folder and seed, and one thread: two tests run at a time."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EAGLE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # This is for the processes that a test starts.
     torch.manual_seed(0)
     torch.set_num_threads(1)
 

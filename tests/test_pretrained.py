@@ -91,7 +91,10 @@ def test_gen_ea_alpha_needs_no_model_no_head_and_no_question_file():
     assert (summary["turns"], summary["alpha_kind"], len(summary["n_alpha"])) == (2, "chain", 5)
 
 
-@pytest.mark.parametrize("number", range(8))
+# The first four cases are two questions, each with both sizes of tree.
+@pytest.mark.parametrize(
+    "number", [*range(4), *(pytest.param(number, marks=pytest.mark.slow) for number in range(4, 8))]
+)
 def test_each_round_accepts_what_upstream_accepts_with_the_reference_head(models, number):
     head = support.shared("reference/smollm2-135m-head")
     case = support.read_lines(head / "expected.jsonl")[number]

@@ -245,7 +245,7 @@ def take_gradually(store, count):
 
 
 # Each of these takes seconds to build, and a smaller model of its kind runs by default.
-SLOW_TO_BUILD = ("DeepSeek-V4-Pro", "GLM-5-NVFP4", "GLM-5.1-NVFP4", "GLM-5.2-NVFP4")
+SLOW_TO_BUILD = ("DeepSeek-V4-Pro", "GLM-5-NVFP4", "GLM-5.1-NVFP4", "GLM-5.2-NVFP4", "Kimi-K2.5")
 
 
 @pytest.mark.parametrize(
